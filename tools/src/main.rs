@@ -1,0 +1,3 @@
+//! The `farblock` command.
+
+fn main() {}
