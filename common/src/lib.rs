@@ -1,1 +1,6 @@
 //! What both ends of farblock share.
+
+pub mod nqn;
+pub mod units;
+pub mod url;
+pub mod wire;

@@ -1,0 +1,287 @@
+//! Admin commands, and the features that they get and set.
+
+use super::entry::{join, split};
+use super::extensions::SessionId;
+use super::{CommandId, LogId, NamespaceId, QueueId, Sqe, Status, bit, halves, high, low};
+
+codes! {
+    /// The opcode of an admin command.
+    pub struct AdminOpcode {
+        /// Get Log Page.
+        GET_LOG_PAGE = 0x02,
+        /// Identify.
+        IDENTIFY = 0x06,
+        /// Abort.
+        ABORT = 0x08,
+        /// Set Features.
+        SET_FEATURES = 0x09,
+        /// Get Features.
+        GET_FEATURES = 0x0A,
+        /// Asynchronous Event Request.
+        ASYNC_EVENT_REQUEST = 0x0C,
+        /// Keep Alive.
+        KEEP_ALIVE = 0x18,
+        /// Every Fabrics command, on any queue.
+        FABRICS = 0x7F,
+        /// Fence, an extension.
+        FENCE = 0xC0,
+    }
+
+    /// What an Identify command asks for.
+    pub struct Cns {
+        /// An [`IdentifyNamespace`](super::IdentifyNamespace).
+        NAMESPACE = 0x00,
+        /// An [`IdentifyController`](super::IdentifyController).
+        CONTROLLER = 0x01,
+        /// A [`NamespaceList`](super::NamespaceList) of those above the command's namespace.
+        ACTIVE_NAMESPACES = 0x02,
+        /// [`NamespaceDescriptors`](super::NamespaceDescriptors).
+        DESCRIPTORS = 0x03,
+        /// A namespace as one command set sees it. All zeros is valid.
+        COMMAND_SET_NAMESPACE = 0x05,
+        /// [`CommandSetLimits`](super::CommandSetLimits).
+        COMMAND_SET_CONTROLLER = 0x06,
+    }
+
+    /// Names a feature.
+    pub struct FeatureId {
+        /// Command arbitration.
+        ARBITRATION = 0x01,
+        /// The power state.
+        POWER_MANAGEMENT = 0x02,
+        /// The temperature threshold.
+        TEMPERATURE_THRESHOLD = 0x04,
+        /// Time-limited error recovery.
+        ERROR_RECOVERY = 0x05,
+        /// Bit 0: the volatile write cache is on.
+        VOLATILE_WRITE_CACHE = 0x06,
+        /// [`QueueCounts`].
+        NUMBER_OF_QUEUES = 0x07,
+        /// Bit 0: the host needs no write atomicity in normal operation.
+        WRITE_ATOMICITY = 0x0A,
+        /// The [`Notices`](super::Notices) that the host wants.
+        ASYNC_EVENTS = 0x0B,
+        /// The keep-alive timeout in milliseconds.
+        KEEP_ALIVE_TIMER = 0x0F,
+        /// The [`Extensions`](super::extensions::Extensions) wanted; the result is those granted.
+        EXTENSIONS = 0xC0,
+    }
+
+    /// Which of a feature's values Get Features asks for.
+    pub struct FeatureSelect {
+        /// The one in force.
+        CURRENT = 0,
+        /// The default.
+        DEFAULT = 1,
+        /// The saved one.
+        SAVED = 2,
+        /// What can be done with the feature.
+        CAPABILITIES = 3,
+    }
+}
+
+/// An admin command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AdminCommand {
+    /// Reads part of a log.
+    GetLogPage {
+        /// Which log.
+        log: LogId,
+        /// The namespace that it is about.
+        namespace: NamespaceId,
+        /// The first byte, a multiple of 4.
+        offset: u64,
+        /// How many bytes, a multiple of 4 above 0.
+        length: u32,
+        /// Whether the event that the log belongs to stays masked (RAE).
+        retain_event: bool,
+    },
+    /// Reads 4096 bytes that describe something.
+    Identify {
+        /// What.
+        cns: Cns,
+        /// The namespace concerned.
+        namespace: NamespaceId,
+        /// The command set concerned; 0 is NVM.
+        command_set: u8,
+    },
+    /// Asks that a command be given up. Bit 0 of the result says that it was not.
+    Abort {
+        /// The command's queue.
+        queue: QueueId,
+        /// The command.
+        command: CommandId,
+    },
+    /// Changes a feature.
+    SetFeatures {
+        /// Which one.
+        feature: FeatureId,
+        /// Its new value.
+        value: u32,
+        /// Whether the value is to outlast the controller.
+        save: bool,
+    },
+    /// Reads a feature into the result.
+    GetFeatures {
+        /// Which one.
+        feature: FeatureId,
+        /// Which of its values.
+        select: FeatureSelect,
+    },
+    /// Stays pending until there is an [`AsyncEvent`](super::AsyncEvent) to report.
+    AsyncEventRequest,
+    /// Shows that the host lives.
+    KeepAlive,
+    /// Ends the session's earlier controllers, and completes after their I/O. An extension.
+    Fence(SessionId),
+}
+
+const RETAIN_EVENT: u32 = 1 << 15;
+const SAVE: u32 = 1 << 31;
+
+impl AdminCommand {
+    /// Identifies something of the NVM command set.
+    pub const fn identify(cns: Cns, namespace: NamespaceId) -> Self {
+        Self::Identify {
+            cns,
+            namespace,
+            command_set: 0,
+        }
+    }
+
+    /// The length of the command's data, which always goes to the host.
+    pub const fn data_length(&self) -> u32 {
+        match *self {
+            Self::GetLogPage { length, .. } => length,
+            Self::Identify { .. } => super::PAGE_SIZE,
+            _ => 0,
+        }
+    }
+
+    /// Reads the command, or gives the status that refuses it.
+    pub fn decode(sqe: &Sqe) -> Result<Self, Status> {
+        sqe.check_flags()?;
+        let (cdw10, cdw11) = (sqe.cdw10.get(), sqe.cdw11.get());
+        let [selector, second, ..] = cdw10.to_le_bytes();
+        Ok(match AdminOpcode(sqe.opcode) {
+            AdminOpcode::GET_LOG_PAGE => {
+                let offset = join(sqe.cdw12, sqe.cdw13);
+                let dwords = u64::from(halves(high(cdw10), low(cdw11))) + 1;
+                let length = u32::try_from(4 * dwords)
+                    .ok()
+                    .filter(|_| offset.is_multiple_of(4));
+                Self::GetLogPage {
+                    log: LogId(selector),
+                    namespace: sqe.namespace(),
+                    offset,
+                    length: length.ok_or(Status::INVALID_FIELD.permanent())?,
+                    retain_event: cdw10 & RETAIN_EVENT != 0,
+                }
+            }
+            AdminOpcode::IDENTIFY => Self::Identify {
+                cns: Cns(selector),
+                namespace: sqe.namespace(),
+                command_set: cdw11.to_le_bytes()[3],
+            },
+            AdminOpcode::ABORT => Self::Abort {
+                queue: QueueId(low(cdw10)),
+                command: CommandId(high(cdw10)),
+            },
+            AdminOpcode::SET_FEATURES => Self::SetFeatures {
+                feature: FeatureId(selector),
+                value: cdw11,
+                save: cdw10 & SAVE != 0,
+            },
+            AdminOpcode::GET_FEATURES => Self::GetFeatures {
+                feature: FeatureId(selector),
+                select: FeatureSelect(second & 7),
+            },
+            AdminOpcode::ASYNC_EVENT_REQUEST => Self::AsyncEventRequest,
+            AdminOpcode::KEEP_ALIVE => Self::KeepAlive,
+            AdminOpcode::FENCE => Self::Fence(SessionId(
+                u128::from(join(sqe.cdw10, sqe.cdw11))
+                    | u128::from(join(sqe.cdw12, sqe.cdw13)) << 64,
+            )),
+            _ => return Err(Status::INVALID_OPCODE.permanent()),
+        })
+    }
+
+    /// The command, without its id and data descriptor.
+    pub fn encode(&self) -> Sqe {
+        let none = NamespaceId::NONE;
+        match *self {
+            Self::GetLogPage {
+                log,
+                namespace,
+                offset,
+                length,
+                retain_event,
+            } => {
+                assert!(
+                    length > 0 && length.is_multiple_of(4),
+                    "a log read of {length} bytes"
+                );
+                let last = length / 4 - 1;
+                let cdw10 = halves(log.0.into(), low(last)) | bit(retain_event, RETAIN_EVENT);
+                let [cdw12, cdw13] = split(offset);
+                Sqe::new(
+                    AdminOpcode::GET_LOG_PAGE.0,
+                    namespace,
+                    [cdw10, high(last).into(), cdw12, cdw13],
+                )
+            }
+            Self::Identify {
+                cns,
+                namespace,
+                command_set,
+            } => Sqe::new(
+                AdminOpcode::IDENTIFY.0,
+                namespace,
+                [cns.0.into(), u32::from(command_set) << 24],
+            ),
+            Self::Abort { queue, command } => {
+                Sqe::new(AdminOpcode::ABORT.0, none, [halves(queue.0, command.0)])
+            }
+            Self::SetFeatures {
+                feature,
+                value,
+                save,
+            } => Sqe::new(
+                AdminOpcode::SET_FEATURES.0,
+                none,
+                [u32::from(feature.0) | bit(save, SAVE), value],
+            ),
+            Self::GetFeatures { feature, select } => Sqe::new(
+                AdminOpcode::GET_FEATURES.0,
+                none,
+                [u32::from_le_bytes([feature.0, select.0, 0, 0])],
+            ),
+            Self::AsyncEventRequest => Sqe::new(AdminOpcode::ASYNC_EVENT_REQUEST.0, none, []),
+            Self::KeepAlive => Sqe::new(AdminOpcode::KEEP_ALIVE.0, none, []),
+            Self::Fence(SessionId(session)) => {
+                let dwords: [u32; 4] = zerocopy::transmute!(session);
+                Sqe::new(AdminOpcode::FENCE.0, none, dwords)
+            }
+        }
+    }
+}
+
+/// The value and the result of [`FeatureId::NUMBER_OF_QUEUES`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueueCounts(pub u32);
+
+impl QueueCounts {
+    /// So many I/O queue pairs, and at least one.
+    pub const fn new(pairs: u16) -> Self {
+        Self(halves(pairs.saturating_sub(1), pairs.saturating_sub(1)))
+    }
+
+    /// The number of I/O queue pairs. `None` for the 65536 that NVMe forbids.
+    pub fn pairs(self) -> Option<u16> {
+        Some(
+            low(self.0)
+                .checked_add(1)?
+                .min(high(self.0).checked_add(1)?),
+        )
+    }
+}

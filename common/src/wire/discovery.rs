@@ -1,0 +1,156 @@
+//! The discovery log: a header, then an entry for each way to reach each subsystem.
+
+use std::net::SocketAddr;
+
+use zerocopy::little_endian::{U16, U64};
+
+use super::{ControllerId, Text};
+use crate::nqn::Nqn;
+use crate::url::{Transport, Url};
+
+codes! {
+    /// The fabric of an entry.
+    pub struct TransportType {
+        /// RDMA.
+        RDMA = 1,
+        /// TCP.
+        TCP = 3,
+    }
+
+    /// The kind of address in an entry.
+    pub struct AddressFamily {
+        /// IPv4.
+        IPV4 = 1,
+        /// IPv6.
+        IPV6 = 2,
+    }
+
+    /// What an entry leads to.
+    pub struct SubsystemType {
+        /// Another discovery service.
+        REFERRAL = 1,
+        /// A subsystem with namespaces.
+        NVM = 2,
+        /// The discovery service that is answering.
+        CURRENT_DISCOVERY = 3,
+    }
+}
+
+flags! {
+    /// What a connection to an entry must or may do.
+    pub struct TransportRequirements: u8 {
+        /// It needs a secure channel.
+        const SECURE_CHANNEL_REQUIRED = 1 << 0;
+        /// It needs none.
+        const SECURE_CHANNEL_NOT_REQUIRED = 1 << 1;
+        /// SQ flow control can be disabled.
+        const FLOW_CONTROL_OPTIONAL = 1 << 2;
+    }
+}
+
+layouts! {
+    /// The start of the discovery log.
+    pub struct DiscoveryHeader {
+        /// Changes when the entries do, and only then.
+        pub generation: U64,
+        /// The number of entries.
+        pub records: U64,
+        /// Always 0.
+        pub format: U16,
+        reserved18: [u8; 1006],
+    }
+
+    /// One way to reach one subsystem.
+    pub struct DiscoveryEntry {
+        /// The fabric.
+        pub transport: TransportType,
+        /// The kind of `address`.
+        pub family: AddressFamily,
+        /// What it leads to.
+        pub subsystem_type: SubsystemType,
+        /// What a connection must or may do.
+        pub requirements: TransportRequirements,
+        /// The target's number for the listener.
+        pub port_id: U16,
+        /// The controller to ask for.
+        pub controller: U16,
+        /// The most entries that the admin queue may have.
+        pub admin_queue_size: U16,
+        /// Bit 0: other entries of this discovery service return the same log.
+        pub flags: U16,
+        reserved12: [u8; 20],
+        /// The port number.
+        pub service: Text<32>,
+        reserved64: [u8; 192],
+        /// The subsystem's NQN.
+        pub subsystem: Text<256>,
+        /// The address.
+        pub address: Text<256>,
+        /// Details that depend on the fabric.
+        pub transport_specific: [u8; 256],
+    }
+}
+
+impl DiscoveryHeader {
+    /// The header of a log with so many entries.
+    pub fn new(generation: u64, records: u64) -> Self {
+        Self {
+            generation: generation.into(),
+            records: records.into(),
+            ..Self::default()
+        }
+    }
+}
+
+/// A reliable connection, over any provider, made by the RDMA connection manager.
+const RDMA_SPECIFIC: [u8; 3] = [1, 1, 1];
+const ADMIN_QUEUE_SIZE: u16 = 32;
+
+impl DiscoveryEntry {
+    /// The entry for `subsystem` at `address`. The discovery NQN makes it the service's own.
+    pub fn new(transport: Transport, address: SocketAddr, port_id: u16, subsystem: &Nqn) -> Self {
+        let ip = address.ip().to_canonical();
+        let mut entry = Self {
+            transport: TransportType::TCP,
+            family: if ip.is_ipv4() {
+                AddressFamily::IPV4
+            } else {
+                AddressFamily::IPV6
+            },
+            subsystem_type: if subsystem.is_discovery() {
+                SubsystemType::CURRENT_DISCOVERY
+            } else {
+                SubsystemType::NVM
+            },
+            port_id: port_id.into(),
+            controller: ControllerId::DYNAMIC.0.into(),
+            admin_queue_size: ADMIN_QUEUE_SIZE.into(),
+            service: Text::terminated(&address.port().to_string()),
+            subsystem: subsystem.into(),
+            address: Text::terminated(&ip.to_string()),
+            ..Self::default()
+        };
+        if transport == Transport::Rdma {
+            entry.transport = TransportType::RDMA;
+            entry.transport_specific[..RDMA_SPECIFIC.len()].copy_from_slice(&RDMA_SPECIFIC);
+        }
+        entry
+    }
+
+    /// Where the entry leads, with the whole NQN as the volume. `None` if it is on another
+    /// fabric, or malformed.
+    pub fn url(&self) -> Option<Url> {
+        let transport = match self.transport {
+            TransportType::RDMA => Transport::Rdma,
+            TransportType::TCP => Transport::Tcp,
+            _ => return None,
+        };
+        let host = self.address.to_string();
+        crate::url::is_host(&host).then_some(Url {
+            transport,
+            host,
+            port: Some(self.service.to_string().parse().ok()?),
+            volume: Some(self.subsystem.nqn().ok()?.into()),
+        })
+    }
+}

@@ -1,0 +1,38 @@
+//! Asynchronous events.
+
+use super::LogId;
+
+flags! {
+    /// Kinds of notice: those that a controller can send (OAES), or that a host wants.
+    pub struct Notices: u32 {
+        /// A namespace came, went or changed.
+        const NAMESPACE_CHANGED = 1 << 8;
+        /// A path's state changed.
+        const ANA_CHANGED = 1 << 11;
+        /// The discovery log changed.
+        const DISCOVERY_CHANGED = 1 << 31;
+    }
+}
+
+/// DW0 of a completed Asynchronous Event Request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AsyncEvent(pub u32);
+
+impl AsyncEvent {
+    /// A namespace came, went or changed.
+    pub const NAMESPACE_CHANGED: Self = Self(0x0004_0002);
+    /// A path's state changed.
+    pub const ANA_CHANGED: Self = Self(0x000C_0302);
+    /// The discovery log changed.
+    pub const DISCOVERY_CHANGED: Self = Self(0x0070_F002);
+
+    /// Reads DW0, dropping its reserved bits.
+    pub const fn decode(dw0: u32) -> Self {
+        Self(dw0 & 0x00FF_FF07)
+    }
+
+    /// The log that the host must read before such an event comes again.
+    pub const fn log(self) -> LogId {
+        LogId(self.0.to_le_bytes()[2])
+    }
+}

@@ -1,0 +1,174 @@
+//! What two farblock ends add to the standard, all of it in NVMe's vendor ranges.
+//!
+//! `docs/protocol.md` gives the rules. The commands are among the standard ones, in
+//! [`AdminCommand`](super::AdminCommand) and [`IoCommand`](super::IoCommand).
+
+use zerocopy::little_endian::{U16, U32, U64};
+
+use super::{CommandId, Remote, RemoteKey, Status, halves, high, low};
+
+flags! {
+    /// A set of extensions: offered, wanted or granted.
+    pub struct Extensions: u32 {
+        /// An RDMA WRITE with [`Immediate`] data completes a command that succeeded.
+        const IMMEDIATE = 1 << 0;
+        /// Payloads carry a [`checksum`].
+        const CHECKSUMS = 1 << 1;
+        /// The Fence command.
+        const FENCE = 1 << 2;
+        /// Identify Namespace shows when unflushed writes may have been lost.
+        const CACHE_EPOCH = 1 << 3;
+        /// The host writes data into slots that the target advertises.
+        const WRITE_SLOTS = 1 << 4;
+        /// The host reads the volume's memory itself.
+        const ONE_SIDED_READ = 1 << 5;
+        /// The host runs RDMA atomics on the volume's memory.
+        const ATOMICS = 1 << 6;
+    }
+
+    /// What a farblock target says of a volume in Identify Namespace.
+    pub struct VolumeFlags: u8 {
+        /// It lives in memory, and is lost when its machine stops.
+        const IN_MEMORY = 1 << 0;
+    }
+
+    /// What a host may do with an advertised region.
+    pub struct Access: u32 {
+        /// RDMA READ.
+        const READ = 1 << 0;
+        /// RDMA WRITE.
+        const WRITE = 1 << 1;
+        /// Compare-and-swap and fetch-and-add.
+        const ATOMIC = 1 << 2;
+    }
+}
+
+layouts! {
+    /// The start of Identify Controller's vendor bytes.
+    pub struct Offer {
+        magic: [u8; 8],
+        pub(super) version: U16,
+        reserved10: [u8; 2],
+        pub(super) extensions: Extensions,
+    }
+
+    /// The data that Advertise returns: memory of the target that the host may reach.
+    pub struct Advertisement {
+        /// Where it starts.
+        pub address: U64,
+        /// Its length in bytes.
+        pub length: U64,
+        /// Its key.
+        pub key: U32,
+        /// What the host may do with it.
+        pub access: Access,
+        /// The bytes in each write slot; 0 for the volume.
+        pub slot_size: U32,
+        /// The number of write slots; 0 for the volume.
+        pub slot_count: U32,
+    }
+}
+
+impl Offer {
+    const MAGIC: [u8; 8] = *b"farblock";
+    const VERSION: u16 = 1;
+
+    /// Offers these extensions.
+    pub fn new(extensions: Extensions) -> Self {
+        Self {
+            magic: Self::MAGIC,
+            version: Self::VERSION.into(),
+            reserved10: [0; 2],
+            extensions,
+        }
+    }
+
+    /// The known extensions on offer. `None` for another vendor's bytes, or another version.
+    pub fn extensions(&self) -> Option<Extensions> {
+        (self.magic == Self::MAGIC && self.version.get() == Self::VERSION)
+            .then_some(self.extensions & Extensions::all())
+    }
+}
+
+impl Advertisement {
+    /// Advertises `count` write slots of `size` bytes each, back to back.
+    pub fn slots(start: Remote, size: u32, count: u32) -> Self {
+        let region = Self::volume(start, u64::from(size) * u64::from(count), Access::WRITE);
+        Self {
+            slot_size: size.into(),
+            slot_count: count.into(),
+            ..region
+        }
+    }
+
+    /// Advertises a volume's memory.
+    pub fn volume(start: Remote, length: u64, access: Access) -> Self {
+        Self {
+            address: start.address.into(),
+            length: length.into(),
+            key: start.key.0.into(),
+            access,
+            ..Self::default()
+        }
+    }
+
+    /// Where the region starts.
+    pub const fn remote(&self) -> Remote {
+        Remote {
+            address: self.address.get(),
+            key: RemoteKey(self.key.get()),
+        }
+    }
+}
+
+/// What Advertise and Withdraw are about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Region {
+    /// The queue's write slots.
+    WriteSlots = 1,
+    /// The volume's memory.
+    Volume = 2,
+}
+
+impl Region {
+    pub(super) const fn decode(cdw10: u32) -> Result<Self, Status> {
+        match cdw10 {
+            1 => Ok(Self::WriteSlots),
+            2 => Ok(Self::Volume),
+            _ => Err(Status::INVALID_FIELD.permanent()),
+        }
+    }
+}
+
+/// Names one use of a volume, across all the controllers that its reconnections make.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SessionId(pub u128);
+
+/// The immediate data that stands for a successful completion with a result of 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Immediate {
+    /// The command that succeeded.
+    pub command: CommandId,
+    /// As in a completion.
+    pub sq_head: u16,
+}
+
+impl Immediate {
+    /// Reads the immediate value, given in the machine's byte order.
+    pub const fn decode(value: u32) -> Self {
+        Self {
+            command: CommandId(low(value)),
+            sq_head: high(value),
+        }
+    }
+
+    /// The immediate value, in the machine's byte order.
+    pub const fn encode(self) -> u32 {
+        halves(self.command.0, self.sq_head)
+    }
+}
+
+/// The checksum of a payload: CRC-32 (IEEE).
+pub fn checksum(payload: &[u8]) -> u32 {
+    crc32fast::hash(payload)
+}

@@ -1,0 +1,193 @@
+//! I/O commands.
+
+use zerocopy::little_endian::{U32, U64};
+
+use super::entry::{join, split};
+use super::extensions::Region;
+use super::{Lba, NamespaceId, Sqe, Status, bit};
+
+codes! {
+    /// The opcode of an I/O command.
+    pub struct IoOpcode {
+        /// Flush.
+        FLUSH = 0x00,
+        /// Write.
+        WRITE = 0x01,
+        /// Read.
+        READ = 0x02,
+        /// Write Zeroes.
+        WRITE_ZEROES = 0x08,
+        /// Dataset Management.
+        DATASET_MANAGEMENT = 0x09,
+        /// Withdraw, an extension.
+        WITHDRAW = 0x80,
+        /// Advertise, an extension.
+        ADVERTISE = 0x82,
+    }
+}
+
+/// An I/O command. Its namespace is [`Sqe::namespace`], and its counts are real counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IoCommand {
+    /// Makes completed writes durable.
+    Flush,
+    /// Writes blocks.
+    Write {
+        /// The first block.
+        lba: Lba,
+        /// How many, from 1 to [`IoCommand::MAX_BLOCKS`].
+        blocks: u32,
+        /// Whether they must be durable on completion.
+        fua: bool,
+    },
+    /// Reads blocks.
+    Read {
+        /// The first block.
+        lba: Lba,
+        /// How many, from 1 to [`IoCommand::MAX_BLOCKS`].
+        blocks: u32,
+        /// Whether they must be made durable first.
+        fua: bool,
+    },
+    /// Zeroes blocks.
+    WriteZeroes {
+        /// The first block.
+        lba: Lba,
+        /// How many, from 1 to [`IoCommand::MAX_BLOCKS`].
+        blocks: u32,
+        /// Whether the zeros must be durable on completion.
+        fua: bool,
+        /// Whether their storage may be freed.
+        deallocate: bool,
+    },
+    /// Gives hints about ranges. Its data begins with a [`DsmRange`] for each.
+    DatasetManagement {
+        /// How many, from 1 to [`DsmRange::MAX`].
+        ranges: u16,
+        /// Whether to discard them. Without this there is nothing to do.
+        deallocate: bool,
+    },
+    /// Asks for an [`Advertisement`](super::extensions::Advertisement). An extension.
+    Advertise(Region),
+    /// Gives an advertised region back. An extension.
+    Withdraw(Region),
+}
+
+const FUA: u32 = 1 << 30;
+const ZEROES_DEALLOCATE: u32 = 1 << 25;
+const DSM_DEALLOCATE: u32 = 1 << 2;
+
+impl IoCommand {
+    /// The most blocks that one command can name.
+    pub const MAX_BLOCKS: u32 = 1 << 16;
+
+    /// Reads the command, or gives the status that refuses it.
+    #[inline]
+    pub fn decode(sqe: &Sqe) -> Result<Self, Status> {
+        sqe.check_flags()?;
+        let lba = Lba(join(sqe.cdw10, sqe.cdw11));
+        let cdw12 = sqe.cdw12.get();
+        let blocks = (cdw12 & 0xFFFF) + 1;
+        let fua = cdw12 & FUA != 0;
+        Ok(match IoOpcode(sqe.opcode) {
+            IoOpcode::FLUSH => Self::Flush,
+            IoOpcode::WRITE => Self::Write { lba, blocks, fua },
+            IoOpcode::READ => Self::Read { lba, blocks, fua },
+            IoOpcode::WRITE_ZEROES => Self::WriteZeroes {
+                lba,
+                blocks,
+                fua,
+                deallocate: cdw12 & ZEROES_DEALLOCATE != 0,
+            },
+            IoOpcode::DATASET_MANAGEMENT => Self::DatasetManagement {
+                ranges: u16::from(sqe.cdw10.to_bytes()[0]) + 1,
+                deallocate: sqe.cdw11.get() & DSM_DEALLOCATE != 0,
+            },
+            IoOpcode::ADVERTISE => Self::Advertise(Region::decode(sqe.cdw10.get())?),
+            IoOpcode::WITHDRAW => Self::Withdraw(Region::decode(sqe.cdw10.get())?),
+            _ => return Err(Status::INVALID_OPCODE.permanent()),
+        })
+    }
+
+    /// The command, without its id and data descriptor.
+    #[inline]
+    pub fn encode(&self, namespace: NamespaceId) -> Sqe {
+        let range = |lba: Lba, blocks: u32, control: u32| {
+            assert!(
+                (1..=Self::MAX_BLOCKS).contains(&blocks),
+                "{blocks} blocks in one command"
+            );
+            let [low, high] = split(lba.0);
+            [low, high, (blocks - 1) | control]
+        };
+        let (opcode, dwords) = match *self {
+            Self::Flush => (IoOpcode::FLUSH, [0; 3]),
+            Self::Write { lba, blocks, fua } => {
+                (IoOpcode::WRITE, range(lba, blocks, bit(fua, FUA)))
+            }
+            Self::Read { lba, blocks, fua } => (IoOpcode::READ, range(lba, blocks, bit(fua, FUA))),
+            Self::WriteZeroes {
+                lba,
+                blocks,
+                fua,
+                deallocate,
+            } => {
+                let control = bit(fua, FUA) | bit(deallocate, ZEROES_DEALLOCATE);
+                (IoOpcode::WRITE_ZEROES, range(lba, blocks, control))
+            }
+            Self::DatasetManagement { ranges, deallocate } => {
+                assert!(
+                    (1..=DsmRange::MAX).contains(&ranges),
+                    "{ranges} ranges in one command"
+                );
+                (
+                    IoOpcode::DATASET_MANAGEMENT,
+                    [u32::from(ranges - 1), bit(deallocate, DSM_DEALLOCATE), 0],
+                )
+            }
+            Self::Advertise(region) => (IoOpcode::ADVERTISE, [region as u32, 0, 0]),
+            Self::Withdraw(region) => (IoOpcode::WITHDRAW, [region as u32, 0, 0]),
+        };
+        Sqe::new(opcode.0, namespace, dwords)
+    }
+}
+
+layouts! {
+    /// One range of a Dataset Management command.
+    pub struct DsmRange {
+        attributes: U32,
+        pub(super) blocks: U32,
+        pub(super) lba: U64,
+    }
+}
+
+impl DsmRange {
+    /// The most ranges in one command.
+    pub const MAX: u16 = 256;
+
+    /// The range of so many blocks from `lba` on.
+    pub fn new(lba: Lba, blocks: u32) -> Self {
+        Self {
+            attributes: U32::ZERO,
+            blocks: blocks.into(),
+            lba: lba.0.into(),
+        }
+    }
+
+    /// The first `count` ranges of a command's data, which may be longer: Linux pads it.
+    pub fn list(data: &[u8], count: u16) -> Result<&[Self], Status> {
+        <[Self] as zerocopy::FromBytes>::ref_from_prefix_with_elems(data, count.into())
+            .map(|(ranges, _)| ranges)
+            .map_err(|_| Status::SGL_LENGTH_INVALID.permanent())
+    }
+
+    /// The first block.
+    pub const fn lba(&self) -> Lba {
+        Lba(self.lba.get())
+    }
+
+    /// The number of blocks, which may be 0.
+    pub const fn blocks(&self) -> u32 {
+        self.blocks.get()
+    }
+}
