@@ -1,0 +1,113 @@
+//! The command line's root, and its usage errors.
+
+use std::ffi::OsString;
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+use crate::failure::{Failure, Outcome};
+use crate::logging::LogFormat;
+use crate::output;
+
+/// Serve files as block volumes over RDMA or TCP, and mount them on other machines.
+#[derive(Debug, Parser)]
+#[command(name = "farblock", version, arg_required_else_help = false)]
+#[command(after_help = "Exit status: 0 done, 1 failed, 2 wrong usage.")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+
+    /// How to write the log, which goes to standard error. RUST_LOG chooses what is in it.
+    #[arg(long, global = true, value_name = "FORMAT", default_value = "text")]
+    #[arg(display_order = 900)]
+    pub log_format: LogFormat,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Print a shell's completion script.
+    Completions {
+        /// The shell that will read it.
+        shell: Shell,
+    },
+}
+
+/// Parses a command line. `None` means that it asked for help or the version, and has had it.
+pub fn parse<P: Parser>(words: impl IntoIterator<Item = OsString>) -> Outcome<Option<P>> {
+    let words: Vec<OsString> = words.into_iter().collect();
+    match P::try_parse_from(&words) {
+        Ok(parsed) => Ok(Some(parsed)),
+        Err(error) => match error.kind() {
+            ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
+                output::print(error.render().to_string().trim_end()).map(|()| None)
+            }
+            _ => Err(Failure::usage(format!(
+                "{}; see `{} --help`",
+                on_one_line(&error),
+                command_named(&P::command(), &words)
+            ))),
+        },
+    }
+}
+
+/// What clap has to say, without its usage block.
+fn on_one_line(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let paragraphs = text.trim_start_matches("error: ").split("\n\n");
+    paragraphs
+        .take_while(|paragraph| !paragraph.starts_with("Usage:"))
+        .filter(|paragraph| !paragraph.starts_with("For more information"))
+        .map(|paragraph| paragraph.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect::<Vec<_>>()
+        .join("; ")
+        .replace("tip: ", "")
+}
+
+/// The deepest command that the words reach, such as `farblock volume add`.
+fn command_named(root: &clap::Command, words: &[OsString]) -> String {
+    let (mut command, mut name) = (root, root.get_name().to_owned());
+    for word in words.iter().skip(1) {
+        if let Some(inner) = command.find_subcommand(word) {
+            command = inner;
+            name = format!("{name} {}", inner.get_name());
+        }
+    }
+    name
+}
+
+/// A shell's completion script.
+pub fn completions(shell: Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "farblock", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn complaint(line: &str) -> String {
+        let words = line.split(' ').map(OsString::from);
+        parse::<Cli>(words).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn the_definition_is_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn a_usage_error_is_one_line_with_its_cure() {
+        assert_eq!(
+            complaint("farblock completions"),
+            "the following required arguments were not provided: <SHELL>; \
+             see `farblock completions --help`"
+        );
+        assert_eq!(
+            complaint("farblock completion"),
+            "unrecognized subcommand 'completion'; a similar subcommand exists: 'completions'; \
+             see `farblock --help`"
+        );
+    }
+}

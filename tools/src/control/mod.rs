@@ -1,0 +1,182 @@
+//! The control socket of a target or a mount.
+//!
+//! A client sends one line of JSON, such as `{"command":"status"}`, and gets one line back:
+//! `{"ok":...}` or `{"error":"..."}`. Only the socket's owner and root are answered.
+
+mod place;
+mod server;
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::failure::{Context, Failure, Outcome};
+
+pub use place::{Kind, find_mount, mount_point, new_mount_socket, new_target_socket, running};
+pub use server::Server;
+
+/// How long to wait for a process that has only to look something up.
+pub const PROMPTLY: Duration = Duration::from_secs(10);
+
+const LONGEST_LINE: u64 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Reply<T> {
+    Ok(T),
+    Error(String),
+}
+
+/// Sends a request and waits for its answer: for `patience`, or for as long as the process lives.
+pub fn ask<T: DeserializeOwned>(
+    socket: &Path,
+    request: &impl Serialize,
+    patience: Option<Duration>,
+) -> Outcome<T> {
+    let exchange = || {
+        let stream = connect(socket, PROMPTLY)?;
+        stream.set_read_timeout(patience)?;
+        send(&stream, request)?;
+        receive(&stream)
+    };
+    let line = exchange().map_err(|error| explain(socket, &error))?;
+    let unreadable = "cannot read the answer; is another version of farblock running?";
+    match serde_json::from_str(&line).context(unreadable)? {
+        Reply::Ok(answer) => Ok(answer),
+        Reply::Error(message) => Err(Failure::new(message)),
+    }
+}
+
+fn explain(socket: &Path, error: &io::Error) -> Failure {
+    let socket = socket.display();
+    Failure::new(match error.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+            format!("nothing listens on {socket}; `farblock status` lists what runs")
+        }
+        ErrorKind::PermissionDenied => {
+            format!("{socket} belongs to another user; run this as that user, or as root")
+        }
+        ErrorKind::WouldBlock | ErrorKind::TimedOut => {
+            format!("the process behind {socket} does not answer; see whether it is stopped")
+        }
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+            format!("the process behind {socket} left without answering; see its log")
+        }
+        _ => format!("cannot use {socket}: {error}"),
+    })
+}
+
+fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line)
+}
+
+fn receive(stream: &UnixStream) -> io::Result<String> {
+    let mut line = String::new();
+    match BufReader::new(stream.take(LONGEST_LINE)).read_line(&mut line)? {
+        0 => Err(ErrorKind::UnexpectedEof.into()),
+        _ => Ok(line),
+    }
+}
+
+fn new_socket() -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC;
+    Ok(rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        flags,
+        None,
+    )?)
+}
+
+fn connect(path: &Path, patience: Duration) -> io::Result<UnixStream> {
+    let socket = new_socket()?;
+    // This bounds `connect` too, which waits while a stopped process's backlog is full.
+    set_socket_timeout(&socket, Timeout::Send, Some(patience))?;
+    with_address(path, |address| rustix::net::connect(&socket, address))?;
+    Ok(socket.into())
+}
+
+/// Whether this is a socket that a dead process left behind.
+fn is_stale(path: &Path) -> bool {
+    let is_socket = path
+        .metadata()
+        .is_ok_and(|found| std::os::unix::fs::FileTypeExt::is_socket(&found.file_type()));
+    let refused = |error: io::Error| error.kind() == ErrorKind::ConnectionRefused;
+    is_socket && connect(path, Duration::from_millis(100)).is_err_and(refused)
+}
+
+/// An address holds only 108 bytes, so a longer path is reached through its open directory.
+fn with_address(
+    path: &Path,
+    act: impl FnOnce(&SocketAddrUnix) -> rustix::io::Result<()>,
+) -> io::Result<()> {
+    let address = SocketAddrUnix::new(path);
+    let (Err(_), Some(parent), Some(name)) = (&address, path.parent(), path.file_name()) else {
+        return Ok(act(&address?)?);
+    };
+    let parent = rustix::fs::open(parent, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let short = Path::new("/proc/self/fd")
+        .join(parent.as_raw_fd().to_string())
+        .join(name);
+    Ok(act(&SocketAddrUnix::new(short)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::PermissionsExt;
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    fn halver(path: &Path) -> Outcome<Server> {
+        Server::start(path, |n: u32| match n % 2 {
+            0 => Ok(n / 2),
+            _ => Err(Failure::new("odd")),
+        })
+    }
+
+    fn half(path: &Path, n: u32) -> Result<u32, String> {
+        ask(path, &n, Some(PROMPTLY)).map_err(|failure| failure.to_string())
+    }
+
+    #[test]
+    fn answers_and_failures_get_past_a_stuck_client() {
+        let directory = tempfile::tempdir().unwrap();
+        let deep = directory.path().join("d".repeat(200));
+        fs::create_dir(&deep).unwrap();
+        let path = deep.join("control");
+        let server = halver(&path).unwrap();
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+
+        let _stuck = connect(&path, PROMPTLY).unwrap();
+        assert_eq!(half(&path, 8), Ok(4));
+        assert_eq!(half(&path, 7), Err("odd".into()));
+        drop(server);
+        assert!(half(&path, 8).unwrap_err().starts_with("nothing listens"));
+    }
+
+    #[test]
+    fn only_a_stale_socket_is_replaced() {
+        let directory = tempfile::tempdir().unwrap();
+        let [socket, file] = ["socket", "file"].map(|name| directory.path().join(name));
+        drop(UnixListener::bind(&socket).unwrap());
+        let _server = halver(&socket).unwrap();
+        assert!(halver(&socket).is_err());
+        assert_eq!(half(&socket, 2), Ok(1));
+
+        fs::write(&file, "precious").unwrap();
+        assert!(halver(&file).is_err());
+        assert_eq!(fs::read(&file).unwrap(), b"precious");
+    }
+}

@@ -1,0 +1,222 @@
+//! Where control sockets live, and how to find them again.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Component, Path, PathBuf};
+use std::{env, io, process};
+
+use rustix::io::Errno;
+use rustix::process::geteuid;
+use uuid::Uuid;
+
+use super::is_stale;
+use crate::failure::{Failure, Outcome};
+
+/// As many as Linux follows in one path.
+const MOST_LINKS: u32 = 40;
+
+/// What is behind a socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Target,
+    Mount,
+}
+
+impl Kind {
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Target => "target-",
+            Self::Mount => "mount-",
+        }
+    }
+}
+
+/// Where this process, as a target, is to listen.
+pub fn new_target_socket() -> Outcome<PathBuf> {
+    let name = format!("{}{}.sock", Kind::Target.prefix(), process::id());
+    Ok(make_directory()?.join(name))
+}
+
+/// Where the mount on `directory` is to listen.
+pub fn new_mount_socket(directory: &Path) -> Outcome<PathBuf> {
+    Ok(make_directory()?.join(mount_socket_name(&mount_point(directory)?)))
+}
+
+/// The socket of the live mount on `directory`. Root finds other users' too.
+pub fn find_mount(directory: &Path) -> Outcome<PathBuf> {
+    let directory = mount_point(directory)?;
+    let name = mount_socket_name(&directory);
+    let users = std::iter::once(geteuid().as_raw()).chain(users_with_mounts());
+    let mut sockets = users.flat_map(|user| {
+        let places = chosen_directory(user)
+            .into_iter()
+            .chain(usual_directories(user));
+        places
+            .filter(move |place| is_private(place, user))
+            .map(|place| place.join(&name))
+    });
+    sockets
+        .find(|socket| socket.exists() && !is_stale(socket))
+        .ok_or_else(|| {
+            Failure::new(format_args!(
+                "no farblock mount of yours runs on {}; `farblock status` lists those that do",
+                directory.display()
+            ))
+        })
+}
+
+/// The sockets of the user's live targets or mounts. Those of dead ones are removed on the way.
+pub fn running(kind: Kind) -> Vec<PathBuf> {
+    let user = geteuid().as_raw();
+    let places = directories(user)
+        .into_iter()
+        .filter(|place| is_private(place, user));
+    let entries = places
+        .filter_map(|place| fs::read_dir(place).ok())
+        .flatten()
+        .flatten();
+    let mut sockets: Vec<PathBuf> = entries
+        .filter(|entry| {
+            entry
+                .file_name()
+                .as_bytes()
+                .starts_with(kind.prefix().as_bytes())
+        })
+        .map(|entry| entry.path())
+        .collect();
+    sockets.retain(|socket| {
+        let is_dead = !socket.exists() || is_stale(socket);
+        if is_dead {
+            let _ = fs::remove_file(socket);
+        }
+        !is_dead
+    });
+    sockets.sort();
+    sockets
+}
+
+/// The canonical path of `directory`, found without asking anything of a file system mounted on
+/// it, whose process may be dead or stopped.
+pub fn mount_point(directory: &Path) -> io::Result<PathBuf> {
+    let mut resolved = PathBuf::new();
+    follow(&mut resolved, &std::path::absolute(directory)?, &mut 0)?;
+    Ok(resolved)
+}
+
+fn follow(resolved: &mut PathBuf, path: &Path, links: &mut u32) -> io::Result<()> {
+    for component in path.components() {
+        match component {
+            Component::CurDir => {}
+            Component::ParentDir => drop(resolved.pop()),
+            _ => match fs::read_link(resolved.join(component)) {
+                Ok(_) if *links == MOST_LINKS => return Err(Errno::LOOP.into()),
+                Ok(destination) => {
+                    *links += 1;
+                    follow(resolved, &destination, links)?;
+                }
+                Err(_) => resolved.push(component),
+            },
+        }
+    }
+    Ok(())
+}
+
+fn mount_socket_name(mount_point: &Path) -> String {
+    let digest = Uuid::new_v5(&Uuid::NAMESPACE_URL, mount_point.as_os_str().as_bytes());
+    format!(
+        "{}{:016x}.sock",
+        Kind::Mount.prefix(),
+        digest.as_u64_pair().0
+    )
+}
+
+fn users_with_mounts() -> Vec<u32> {
+    let mounts = fs::read("/proc/self/mounts").unwrap_or_default();
+    let options = String::from_utf8_lossy(&mounts);
+    options
+        .split(',')
+        .filter_map(|option| option.strip_prefix("user_id=")?.parse().ok())
+        .collect()
+}
+
+/// Where a user's sockets may be, best first.
+fn directories(user: u32) -> Vec<PathBuf> {
+    chosen_directory(user).map_or_else(|| usual_directories(user), |chosen| vec![chosen])
+}
+
+/// What `XDG_RUNTIME_DIR` asks for. A login's own value is no choice: it must lead to the same
+/// sockets as cron, sudo and systemd do, which set none.
+fn chosen_directory(user: u32) -> Option<PathBuf> {
+    let base = PathBuf::from(env::var_os("XDG_RUNTIME_DIR")?);
+    let is_chosen = base.is_absolute() && base != login_directory(user);
+    let is_theirs = base.metadata().is_ok_and(|found| found.uid() == user);
+    (is_chosen && is_theirs).then(|| base.join("farblock"))
+}
+
+fn usual_directories(user: u32) -> Vec<PathBuf> {
+    let best = match user {
+        0 => PathBuf::from("/run/farblock"),
+        _ => login_directory(user).join("farblock"),
+    };
+    vec![best, format!("/tmp/farblock-{user}").into()]
+}
+
+fn login_directory(user: u32) -> PathBuf {
+    format!("/run/user/{user}").into()
+}
+
+/// Whether nobody but `user` can have put anything there.
+fn is_private(directory: &Path, user: u32) -> bool {
+    let found = directory.symlink_metadata();
+    found.is_ok_and(|found| found.is_dir() && found.uid() == user && found.mode() & 0o022 == 0)
+}
+
+fn make_directory() -> Outcome<PathBuf> {
+    let user = geteuid().as_raw();
+    let places = directories(user);
+    let usable = places.iter().find(|place| {
+        let _ = DirBuilder::new().mode(0o700).create(place);
+        is_private(place, user)
+    });
+    usable.cloned().ok_or_else(|| {
+        Failure::new(format_args!(
+            "{} cannot be made a private directory for the control socket; \
+             set XDG_RUNTIME_DIR to a directory of your own",
+            places[places.len() - 1].display()
+        ))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_a_directory_gives_one_mount_point() {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = scratch.path().canonicalize().unwrap();
+        fs::create_dir_all(root.join("a/b")).unwrap();
+        symlink("a/b", root.join("link")).unwrap();
+        symlink("loop", root.join("loop")).unwrap();
+        for spelling in ["a/b", "a//b/", "a/b/.", "link", "link/../b"] {
+            assert_eq!(mount_point(&root.join(spelling)).unwrap(), root.join("a/b"));
+        }
+        assert!(mount_point(&root.join("loop")).is_err());
+    }
+
+    #[test]
+    fn a_directory_that_others_could_fill_is_not_private() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (path, user) = (scratch.path(), geteuid().as_raw());
+        fs::set_permissions(path, PermissionsExt::from_mode(0o700)).unwrap();
+        symlink(path, path.join("link")).unwrap();
+        assert!(is_private(path, user));
+        assert!(!is_private(path, user + 1));
+        assert!(!is_private(&path.join("link"), user));
+        fs::set_permissions(path, PermissionsExt::from_mode(0o777)).unwrap();
+        assert!(!is_private(path, user));
+    }
+}

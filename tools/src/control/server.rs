@@ -1,0 +1,141 @@
+//! The listening end of a control socket.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use rustix::fs::Mode;
+use rustix::net::sockopt::socket_peercred;
+use rustix::process::geteuid;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{PROMPTLY, Reply, is_stale, new_socket, receive, send, with_address};
+use crate::failure::{Context, Failure, Outcome};
+
+const BACKLOG: i32 = 128;
+
+/// Answers each client on a thread of its own. Dropping it removes the socket, and gives the
+/// answers that are under way a moment to leave.
+pub struct Server {
+    path: PathBuf,
+    owed: Arc<Owed>,
+}
+
+/// How many requests have been read and not yet answered.
+#[derive(Default)]
+struct Owed {
+    count: Mutex<usize>,
+    changed: Condvar,
+}
+
+impl Owed {
+    fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+        *self.count.lock().expect("counting cannot panic") += 1;
+        let result = work();
+        *self.count.lock().expect("counting cannot panic") -= 1;
+        self.changed.notify_all();
+        result
+    }
+}
+
+impl Server {
+    /// Listens at `path`, in place of a socket that a dead process left there.
+    pub fn start<Q: DeserializeOwned, A: Serialize>(
+        path: &Path,
+        answer: impl Fn(Q) -> Outcome<A> + Send + Sync + 'static,
+    ) -> Outcome<Self> {
+        let path = std::path::absolute(path)?;
+        let listener = listen(&path).map_err(|error| {
+            let path = path.display();
+            Failure::new(match error.kind() {
+                ErrorKind::AddrInUse => format!(
+                    "the control socket's path {path} is in use; `farblock status` lists what runs"
+                ),
+                _ => format!("cannot make the control socket {path}: {error}"),
+            })
+        })?;
+        let server = Self {
+            path,
+            owed: Arc::default(),
+        };
+        let owed = Arc::clone(&server.owed);
+        let attend = Arc::new(move |client: &UnixStream| attend(client, &owed, &answer));
+        let accept = move || {
+            for client in listener.incoming() {
+                let attend = Arc::clone(&attend);
+                if let Err(error) = client.and_then(|client| spawn(move || drop(attend(&client)))) {
+                    tracing::warn!(%error, "cannot take a control connection");
+                    // Descriptors or threads have run out, and trying again at once would spin.
+                    thread::sleep(Duration::from_millis(100));
+                }
+            }
+        };
+        spawn(accept).context("cannot start the control socket's thread")?;
+        Ok(server)
+    }
+
+    /// Where it listens.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+        if let Ok(count) = self.owed.count.lock() {
+            let moment = Duration::from_secs(2);
+            drop(
+                self.owed
+                    .changed
+                    .wait_timeout_while(count, moment, |count| *count > 0),
+            );
+        }
+    }
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    thread::Builder::new()
+        .name("control".into())
+        .spawn(work)
+        .map(drop)
+}
+
+fn listen(path: &Path) -> io::Result<UnixListener> {
+    if is_stale(path) {
+        fs::remove_file(path)?;
+    }
+    let socket = new_socket()?;
+    // `bind` gives the file the socket's mode, so it is never open to others.
+    rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+    with_address(path, |address| rustix::net::bind(&socket, address))?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    Ok(socket.into())
+}
+
+fn attend<Q: DeserializeOwned, A: Serialize>(
+    client: &UnixStream,
+    owed: &Owed,
+    answer: impl Fn(Q) -> Outcome<A>,
+) -> io::Result<()> {
+    client.set_read_timeout(Some(PROMPTLY))?;
+    client.set_write_timeout(Some(PROMPTLY))?;
+    let line = receive(client)?;
+    let user = socket_peercred(client)?.uid;
+    let outcome = || {
+        if user != geteuid() && !user.is_root() {
+            return Err(Failure::new("only the socket's owner and root may use it"));
+        }
+        let unknown = "this process cannot read the request; is it another version of farblock?";
+        answer(serde_json::from_str(&line).context(unknown)?)
+    };
+    owed.during(|| {
+        let reply = outcome().map_or_else(|failure| Reply::Error(failure.to_string()), Reply::Ok);
+        send(client, &reply)
+    })
+}

@@ -1,0 +1,87 @@
+//! Writes to the terminal without panicking, and without letting a peer's text steer it.
+
+use std::fmt::{self, Display, Write as _};
+use std::io::{self, ErrorKind, Write as _};
+
+use serde::Serialize;
+
+use crate::failure::{Context, Outcome};
+
+/// Prints text and a newline. A reader that has left, as `head` does, is no failure.
+pub fn print(text: impl Display) -> Outcome {
+    match io::stdout().write_all(format!("{text}\n").as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+/// Prints a value as indented JSON.
+pub fn print_json(value: &impl Serialize) -> Outcome {
+    let json = serde_json::to_string_pretty(value)?;
+    let lines: Vec<String> = json.lines().map(|line| Inert(line).to_string()).collect();
+    print(lines.join("\n"))
+}
+
+/// Tells the user something on one line of standard error.
+pub fn note(text: impl Display) {
+    // With standard error gone, there is nobody left to tell.
+    let _ = io::stderr().write_all(format!("farblock: {}\n", Inert(text)).as_bytes());
+}
+
+/// Lays rows out in left-aligned columns. Cells are made inert.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let inert = |row: [String; N]| row.map(|cell| Inert(cell).to_string());
+    let rows: Vec<_> = rows.into_iter().map(inert).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"));
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// Displays text with every character that could break a line, move the cursor or reorder the
+/// screen spelled as `\u001b`, which means the same inside a JSON string.
+pub struct Inert<T>(pub T);
+
+impl<T: Display> Display for Inert<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.to_string().chars().try_for_each(|c| {
+            let reorders = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+            if c.is_control() || reorders {
+                write!(f, "\\u{:04x}", u32::from(c))
+            } else {
+                f.write_char(c)
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inert_text_stays_on_its_line_and_is_still_json() {
+        let hostile = "a\n\u{1b}[2J\u{9b}\u{202e}é";
+        let shown = Inert(hostile).to_string();
+        assert_eq!(shown, r"a\u000a\u001b[2J\u009b\u202eé");
+        assert_eq!(
+            serde_json::from_str::<String>(&format!("\"{shown}\"")).unwrap(),
+            hostile
+        );
+    }
+
+    #[test]
+    fn columns_line_up() {
+        let rows = [["NAME", "SIZE"], ["é", ""], ["longer", "1"]];
+        assert_eq!(
+            table(rows.map(|row| row.map(String::from))),
+            "NAME    SIZE\né\nlonger  1"
+        );
+    }
+}
