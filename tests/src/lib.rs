@@ -1,1 +1,44 @@
-//! Test support.
+//! The harness of the end-to-end tests: real `farblock` processes, real mounts and real peers.
+//!
+//! ```no_run
+//! use farblock_tests::{Sandbox, Transport, fio};
+//!
+//! let sandbox = Sandbox::new();
+//! let target = sandbox.serve(Transport::Tcp, "disk.img --size 16M");
+//! let mount = sandbox.mount(&target.url(), "");
+//! fio::verify(&sandbox, &mount.file(), &[fio::Job::new(4096, 32)]);
+//! assert_eq!(target.counters().get("errors"), 0);
+//! mount.unmount();
+//! ```
+//!
+//! Commands are shell text, run in the sandbox's folder. Whatever goes wrong panics, and every wait
+//! has a deadline. Whatever was started ends when it is dropped, and shows its log if the test is
+//! failing.
+
+pub mod fio;
+pub mod linux;
+mod mount;
+mod process;
+mod proxy;
+mod report;
+mod sandbox;
+pub mod scenarios;
+mod storage;
+mod target;
+mod transport;
+mod wait;
+
+pub use mount::Mount;
+pub use process::{Outcome, Process};
+pub use proxy::{Direction, Proxy};
+pub use report::Counters;
+pub use sandbox::{NOBODY, Sandbox, binary};
+pub use storage::{FileSystem, LoopDevice, assert_same, noise, read_at};
+pub use target::Target;
+pub use transport::{Transport, address_of, in_lab, lab_source};
+pub use wait::{patience, wait_for, wait_until, within};
+
+/// Bytes in a kibibyte.
+pub const KIB: u64 = 1 << 10;
+/// Bytes in a mebibyte.
+pub const MIB: u64 = 1 << 20;

@@ -1,0 +1,1 @@
+//! End-to-end tests that run on this machine, over TCP. They need root, for loop devices and mounts.

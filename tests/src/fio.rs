@@ -1,0 +1,152 @@
+//! fio, writing data and verifying it.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::{Process, Sandbox, wait_until};
+
+/// Random direct writes over a range, each of which is then read back and checked.
+#[derive(Clone, Debug)]
+pub struct Job {
+    block: u64,
+    depth: u64,
+    writers: u64,
+    size: u64,
+    offset: u64,
+    options: String,
+}
+
+impl Job {
+    /// One writer at the start of the file, with enough blocks to fill its queue twice.
+    pub fn new(block: u64, depth: u64) -> Self {
+        Self {
+            block,
+            depth,
+            writers: 1,
+            size: 2 * block * depth,
+            offset: 0,
+            options: String::new(),
+        }
+    }
+
+    /// This many writers at once, over adjacent ranges.
+    pub fn writers(self, writers: u64) -> Self {
+        Self { writers, ..self }
+    }
+
+    /// The length of each writer's range.
+    pub fn size(self, size: u64) -> Self {
+        Self { size, ..self }
+    }
+
+    /// Where the first range starts.
+    pub fn offset(self, offset: u64) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// More options for fio, such as `--fsync=8`.
+    pub fn with(self, options: &str) -> Self {
+        Self {
+            options: format!("{} {options}", self.options),
+            ..self
+        }
+    }
+
+    fn arguments(&self) -> String {
+        // With a seed of its own, a job cannot mistake an earlier job's blocks for the ones it wrote.
+        static SEED: AtomicU64 = AtomicU64::new(1);
+        let seed = SEED.fetch_add(1, Ordering::Relaxed);
+        let Self {
+            block,
+            depth,
+            writers,
+            size,
+            offset,
+            options,
+        } = self;
+        format!(
+            "--name=bs{block}-depth{depth} --stonewall --bs={block} --iodepth={depth} \
+             --numjobs={writers} --size={size} --offset={offset} --offset_increment={size} \
+             --randseed={seed} {options}"
+        )
+    }
+}
+
+fn start(sandbox: &Sandbox, file: &str, options: &str, jobs: &[Job]) -> Process {
+    let jobs: Vec<_> = jobs.iter().map(Job::arguments).collect();
+    sandbox.spawn(&format!(
+        "fio --output-format=json {options} --filename={file} --allow_file_create=0 --thread \
+         --clocksource=clock_gettime --group_reporting --direct=1 --ioengine=libaio --rw=randwrite \
+         --verify=crc32c --verify_fatal=1 --verify_state_save=0 {}",
+        jobs.join(" ")
+    ))
+}
+
+/// The last whole report in fio's output, which has notices between its reports.
+fn last_report(output: &str) -> Option<Value> {
+    let end = output.rfind("\n}")? + 2;
+    let start = output[..end].rfind("{\n  \"fio version\"")?;
+    serde_json::from_str(&output[start..end]).ok()
+}
+
+/// Runs the jobs one after the other. One call with many jobs is far cheaper in the lab than many.
+#[track_caller]
+pub fn verify(sandbox: &Sandbox, file: &str, jobs: &[Job]) {
+    let output = start(sandbox, file, "", jobs).wait().succeeded();
+    let report = last_report(&output).expect("fio gave no report");
+    for (index, job) in jobs.iter().enumerate() {
+        let result = &report["jobs"][index];
+        assert_eq!(result["error"], 0, "{job:?}");
+        for direction in ["write", "read"] {
+            assert_eq!(
+                result[direction]["io_bytes"],
+                job.writers * job.size,
+                "{direction}: {job:?}"
+            );
+        }
+    }
+}
+
+/// A job that repeats in the background while a test does something else.
+pub struct Load(Process);
+
+impl Load {
+    /// Starts the job, and waits until it has verified something.
+    #[track_caller]
+    pub fn start(sandbox: &Sandbox, file: &str, job: Job) -> Self {
+        let endless = job.with("--loops=100000000");
+        let load = Self(start(sandbox, file, "--status-interval=250ms", &[endless]));
+        load.wait_for_progress();
+        load
+    }
+
+    fn verified(&self) -> u64 {
+        let report = last_report(&self.0.stdout()).unwrap_or_default();
+        report["jobs"][0]["read"]["io_bytes"].as_u64().unwrap_or(0)
+    }
+
+    /// Waits until it has verified more than it has now.
+    #[track_caller]
+    pub fn wait_for_progress(&self) {
+        // The first new report may tell of work that was done before this call.
+        for _ in 0..2 {
+            let before = self.verified();
+            wait_until("fio to make progress", || {
+                assert!(self.0.is_running(), "fio has failed");
+                self.verified() > before
+            });
+        }
+    }
+
+    /// Checks that it still makes progress, ends it, and checks that it met no error.
+    #[track_caller]
+    pub fn finish(mut self) {
+        self.wait_for_progress();
+        self.0.signal(Signal::INT);
+        let outcome = self.0.wait();
+        let report = last_report(&outcome.stdout).expect("fio gave no report");
+        assert_eq!(report["jobs"][0]["error"], 0, "{}", outcome.stderr);
+    }
+}

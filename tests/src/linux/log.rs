@@ -1,0 +1,81 @@
+//! What the kernel logs during a test.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
+use std::thread;
+
+use rustix::fs::OFlags;
+
+/// The syslog level of a warning. Lower is worse.
+const WARNING: u8 = 4;
+
+/// The kernel's log from now on. It is shown if the test fails.
+pub struct KernelLog {
+    kmsg: File,
+    /// Each line's level and text.
+    lines: Vec<(u8, String)>,
+}
+
+impl KernelLog {
+    /// Starts at the log's present end.
+    pub fn watch() -> Self {
+        let mut kmsg = File::options()
+            .read(true)
+            .custom_flags(OFlags::NONBLOCK.bits().cast_signed())
+            .open("/dev/kmsg")
+            .unwrap();
+        kmsg.seek(SeekFrom::End(0)).unwrap();
+        Self {
+            kmsg,
+            lines: Vec::new(),
+        }
+    }
+
+    fn catch_up(&mut self) {
+        let mut record = [0; 8192];
+        while let Ok(length @ 1..) = self.kmsg.read(&mut record) {
+            self.lines
+                .extend(parse(&String::from_utf8_lossy(&record[..length])));
+        }
+    }
+
+    /// Whether any line so far contains `text`.
+    pub fn contains(&mut self, text: &str) -> bool {
+        self.catch_up();
+        self.lines.iter().any(|(_, line)| line.contains(text))
+    }
+
+    /// Asserts that there has been no warning or error about NVMe or I/O, and no kernel bug,
+    /// apart from lines that contain one of `expected`.
+    #[track_caller]
+    pub fn assert_quiet(&mut self, expected: &[&str]) {
+        const TOPICS: [&str; 6] = ["nvme", "I/O error", "EXT4-fs", "XFS", "WARNING:", "BUG:"];
+        self.catch_up();
+        let has = |line: &str, words: &[&str]| words.iter().any(|word| line.contains(word));
+        let complaint = self
+            .lines
+            .iter()
+            .find(|(level, line)| *level <= WARNING && has(line, &TOPICS) && !has(line, expected));
+        assert_eq!(complaint, None, "the kernel complained");
+    }
+}
+
+/// A record reads `PRIORITY,SEQUENCE,TIME,FLAGS;TEXT`.
+fn parse(record: &str) -> Option<(u8, String)> {
+    let (header, text) = record.lines().next()?.split_once(';')?;
+    let priority: u8 = header.split(',').next()?.parse().ok()?;
+    Some((priority % 8, text.to_owned()))
+}
+
+impl Drop for KernelLog {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.catch_up();
+            eprintln!("---- the kernel's log");
+            for (level, line) in self.lines.iter().take(100) {
+                eprintln!("<{level}> {line}");
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! A running `farblock mount`.
+
+use std::fs::File;
+use std::ops::{Deref, DerefMut};
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use crate::transport::across_cable;
+use crate::{Counters, Process, Sandbox, wait_until, within};
+
+/// A mounted volume. It is a [`Process`], so it can be killed, frozen and stopped.
+pub struct Mount {
+    process: Process,
+    sandbox: Sandbox,
+    dir: String,
+    command: String,
+    volume: String,
+}
+
+impl Sandbox {
+    /// Runs `farblock mount -f` on a new folder, and waits until the volume is there. In the lab the
+    /// connection crosses the cable. Where the URL names no volume, it is taken to be `disk`.
+    #[track_caller]
+    pub fn mount(&self, url: &str, options: &str) -> Mount {
+        let dir = self.fresh_name("vol");
+        self.sh(&format!("mkdir {dir}"));
+        let command = format!(
+            "farblock mount {url} {dir} -f {} {options}",
+            across_cable(url)
+        );
+        let volume = url.split('/').nth(3).filter(|volume| !volume.is_empty());
+        let volume = volume
+            .and_then(|nqn| nqn.rsplit(':').next())
+            .unwrap_or("disk");
+        let mount = Mount {
+            process: self.spawn(&command),
+            sandbox: self.clone(),
+            dir,
+            command,
+            volume: volume.to_owned(),
+        };
+        mount.wait_until_usable();
+        mount
+    }
+}
+
+impl Mount {
+    #[track_caller]
+    fn wait_until_usable(&self) {
+        // A killed mount stays in the table, so that alone would not do.
+        let answers = format!("farblock status {}", self.dir);
+        wait_until("the mount", || {
+            assert!(self.is_running(), "the mount has ended");
+            self.sandbox.is_mounted(&self.dir) && self.sandbox.try_sh(&answers).code == Some(0)
+        });
+    }
+
+    /// Runs the same command again. If the old process still runs, it is killed first.
+    #[track_caller]
+    pub fn restart(&mut self) {
+        self.process.end();
+        self.process = self.sandbox.spawn(&self.command);
+        self.wait_until_usable();
+    }
+
+    /// The mount point, relative to the sandbox.
+    pub fn dir(&self) -> &str {
+        &self.dir
+    }
+
+    /// The volume's file, relative to the sandbox.
+    pub fn file(&self) -> String {
+        format!("{}/{}", self.dir, self.volume)
+    }
+
+    /// The volume's file, as a full path.
+    pub fn path(&self) -> PathBuf {
+        self.sandbox.path(self.file())
+    }
+
+    /// Opens the volume for reading and writing, and runs `work` on it under a deadline.
+    #[track_caller]
+    pub fn with_file<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&File) -> T + Send + 'static,
+    ) -> T {
+        let path = self.path();
+        within("I/O on the mounted file", move || {
+            work(&File::options().read(true).write(true).open(path).unwrap())
+        })
+    }
+
+    /// Its `status --json`.
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        self.sandbox
+            .json(&format!("farblock status --json {}", self.dir))
+    }
+
+    /// Its counters now.
+    #[track_caller]
+    pub fn counters(&self) -> Counters {
+        Counters::of(&self.status())
+    }
+
+    /// Runs `farblock unmount`. That and the mount's process must both end well.
+    #[track_caller]
+    pub fn unmount(mut self) {
+        self.sandbox.sh(&format!("farblock unmount {}", self.dir));
+        assert!(!self.sandbox.is_mounted(&self.dir), "still mounted");
+        self.process.wait().succeeded();
+    }
+}
+
+impl Deref for Mount {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl DerefMut for Mount {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.process
+    }
+}

@@ -1,0 +1,228 @@
+//! A child process that cannot outlive its test, and what it left behind.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::wait::{patience, poll};
+use crate::{Sandbox, wait_until};
+
+/// A running command. Dropping it kills it.
+pub struct Process {
+    script: String,
+    child: Child,
+    log: PathBuf,
+    _sandbox: Sandbox,
+}
+
+impl Process {
+    /// Output goes to files beside `log`: a pipe would fill up, or be held open by a daemon.
+    pub(crate) fn start(sandbox: &Sandbox, mut command: Command, script: &str, log: &Path) -> Self {
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(File::create(log.with_extension("out")).unwrap())
+            .stderr(File::create(log.with_extension("err")).unwrap())
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot start `{script}`: {error}"));
+        Self {
+            script: script.to_owned(),
+            child,
+            log: log.to_owned(),
+            _sandbox: sandbox.clone(),
+        }
+    }
+
+    /// The process id.
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// What it has printed so far.
+    pub fn stdout(&self) -> String {
+        self.read("out")
+    }
+
+    /// What it has logged so far.
+    pub fn stderr(&self) -> String {
+        self.read("err")
+    }
+
+    fn read(&self, stream: &str) -> String {
+        let bytes = fs::read(self.log.with_extension(stream)).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// Waits until it has logged `text`.
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) {
+        let what = format!("`{}` to log {text:?}", self.script);
+        wait_until(&what, || self.stderr().contains(text));
+    }
+
+    /// Whether it has yet to exit.
+    pub fn is_running(&self) -> bool {
+        // Its id stays ours until it is reaped, and then a new owner has another parent.
+        let parent = self.status_field("PPid");
+        parent == Some(std::process::id().to_string())
+            && self.status_field("State").is_some_and(|state| state != "Z")
+    }
+
+    /// The first word of a line of `/proc/PID/status`, such as `VmRSS` or `VmPin` (in KiB).
+    pub fn status_field(&self, name: &str) -> Option<String> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).ok()?;
+        let prefix = format!("{name}:");
+        let line = status.lines().find_map(|line| line.strip_prefix(&prefix))?;
+        line.split_whitespace().next().map(str::to_owned)
+    }
+
+    /// How many descriptors it has open.
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.id()))
+            .unwrap()
+            .count()
+    }
+
+    /// Sends it a signal.
+    #[track_caller]
+    pub fn signal(&self, signal: Signal) {
+        assert!(self.is_running(), "`{}` has already ended", self.script);
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Stops it with SIGSTOP.
+    #[track_caller]
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        wait_until("a process to stop", || {
+            self.status_field("State").unwrap() == "T"
+        });
+    }
+
+    /// Lets it go on after [`freeze`](Self::freeze).
+    #[track_caller]
+    pub fn thaw(&self) {
+        self.signal(Signal::CONT);
+    }
+
+    /// Ends it with SIGKILL.
+    #[track_caller]
+    pub fn kill(&mut self) {
+        self.signal(Signal::KILL);
+        self.wait();
+    }
+
+    /// Ends it with SIGTERM, which it must take well.
+    #[track_caller]
+    pub fn stop(&mut self) {
+        self.signal(Signal::TERM);
+        self.wait().succeeded();
+    }
+
+    /// Waits for it to exit.
+    #[track_caller]
+    pub fn wait(&mut self) -> Outcome {
+        match self.wait_at_most(patience()) {
+            Some(outcome) => outcome,
+            None => panic!("timed out waiting for `{}`", self.script),
+        }
+    }
+
+    pub(crate) fn wait_at_most(&mut self, limit: Duration) -> Option<Outcome> {
+        let status = poll(limit, || self.child.try_wait().ok().flatten())?;
+        Some(Outcome {
+            script: self.script.clone(),
+            code: status.code(),
+            stdout: self.stdout(),
+            stderr: self.stderr(),
+        })
+    }
+
+    /// Kills it if it still runs. One that the kernel holds in I/O is not waited for long.
+    pub(crate) fn end(&mut self) {
+        self.child.kill().ok();
+        self.wait_at_most(Duration::from_secs(5));
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.end();
+        let log = self.stderr();
+        if thread::panicking() {
+            eprintln!(
+                "---- {}\n{}{}",
+                self.script,
+                tail(&self.stdout()),
+                tail(&log)
+            );
+        } else {
+            assert!(!log.contains("panicked at"), "`{}`:\n{log}", self.script);
+        }
+    }
+}
+
+fn tail(text: &str) -> &str {
+    const LINES: usize = 40;
+    let start = text.rmatch_indices('\n').nth(LINES);
+    &text[start.map_or(0, |(newline, _)| newline + 1)..]
+}
+
+/// How a command ended.
+#[derive(Debug)]
+pub struct Outcome {
+    script: String,
+    /// Its exit status, unless a signal ended it.
+    pub code: Option<i32>,
+    /// What it printed.
+    pub stdout: String,
+    /// What it logged.
+    pub stderr: String,
+}
+
+impl Outcome {
+    /// Asserts success, and returns what the command printed.
+    #[track_caller]
+    pub fn succeeded(self) -> String {
+        self.check(self.code == Some(0), "should have succeeded");
+        self.stdout
+    }
+
+    /// Asserts exit status 1 or 2, and one line of error that has each of `words`, in either case.
+    /// A word may list alternatives, as in `"locked|in use"`.
+    #[track_caller]
+    pub fn refused(&self, words: &[&str]) {
+        self.check(matches!(self.code, Some(1 | 2)), "should have been refused");
+        self.check(
+            self.stderr.lines().count() == 1,
+            "should give one line of error",
+        );
+        let line = self.stderr.to_lowercase();
+        for word in words {
+            let said = word
+                .to_lowercase()
+                .split('|')
+                .any(|word| line.contains(word));
+            self.check(said, &format!("should mention {word:?}"));
+        }
+    }
+
+    #[track_caller]
+    fn check(&self, holds: bool, expectation: &str) {
+        let Self {
+            script,
+            code,
+            stdout,
+            stderr,
+        } = self;
+        assert!(
+            holds,
+            "`{script}` {expectation}, but exited with {code:?}:\n{}{}",
+            tail(stdout),
+            tail(stderr)
+        );
+    }
+}

@@ -1,0 +1,215 @@
+//! A TCP proxy that splits, damages, delays, holds and cuts what passes through it.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread;
+use std::time::Duration;
+
+use crate::{Transport, address_of};
+
+/// Which way bytes travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// Commands and written data.
+    ToTarget,
+    /// Completions and read data.
+    ToHost,
+}
+
+/// A proxy in front of one volume. It is faithful until told otherwise.
+pub struct Proxy {
+    url: String,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    released: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// The host's and the target's socket of each connection so far.
+    connections: Vec<[TcpStream; 2]>,
+    /// Connections with an index below this are held.
+    held: usize,
+    split: Option<fastrand::Rng>,
+    damage: Option<(Direction, usize)>,
+    flipped: usize,
+    delay: Duration,
+    closed: bool,
+}
+
+impl Proxy {
+    /// What [`flip`](Self::flip) looks for. Fill a payload with it.
+    pub const BAIT: &[u8; 16] = b"flip a bit here!";
+
+    /// Listens on a free port, and forwards to the target of `url`.
+    pub fn start(url: &str) -> Self {
+        let target = address_of(url);
+        let listener = TcpListener::bind((Transport::Tcp.address(), 0)).unwrap();
+        let url = url.replace(
+            &target.to_string(),
+            &listener.local_addr().unwrap().to_string(),
+        );
+        let shared = Arc::<Shared>::default();
+        let proxy = Self {
+            url,
+            shared: Arc::clone(&shared),
+        };
+        thread::spawn(move || {
+            for host in listener
+                .incoming()
+                .flatten()
+                .take_while(|_| !shared.lock().closed)
+            {
+                // Where the target refuses, the host sees its connection close.
+                shared.join(host, target).ok();
+            }
+        });
+        proxy
+    }
+
+    /// The URL that reaches the volume through the proxy.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Passes the streams on in pieces of random length, down to one byte.
+    pub fn split(&self, seed: u64) {
+        self.shared.lock().split = Some(fastrand::Rng::with_seed(seed));
+    }
+
+    /// Flips one bit in each of the next `times` segments that carry [`BAIT`](Self::BAIT).
+    pub fn flip(&self, direction: Direction, times: usize) {
+        self.shared.lock().damage = Some((direction, times));
+    }
+
+    /// How many bits it has flipped.
+    pub fn flipped(&self) -> usize {
+        self.shared.lock().flipped
+    }
+
+    /// Waits this long before passing on each segment.
+    pub fn delay(&self, delay: Duration) {
+        self.shared.lock().delay = delay;
+    }
+
+    /// Passes nothing on, not even a close, until [`release`](Self::release).
+    pub fn hold(&self) {
+        self.shared.lock().held = usize::MAX;
+    }
+
+    /// Holds the connections made so far, and lets later ones through.
+    pub fn hold_existing(&self) {
+        let mut state = self.shared.lock();
+        state.held = state.connections.len();
+    }
+
+    /// Delivers what was held, even where its sender has gone since.
+    pub fn release(&self) {
+        self.shared.lock().held = 0;
+        self.shared.released.notify_all();
+    }
+
+    /// Closes both sides of every connection. New ones are accepted.
+    pub fn cut(&self) {
+        for socket in self.shared.lock().connections.iter().flatten() {
+            socket.shutdown(Shutdown::Both).ok();
+        }
+    }
+
+    /// Closes every connection towards its host, without the target learning of it while it is held.
+    pub fn cut_hosts(&self) {
+        for [host, _] in &self.shared.lock().connections {
+            host.shutdown(Shutdown::Both).ok();
+        }
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.shared.lock().closed = true;
+        self.cut();
+        self.release();
+        // Wakes the listening thread.
+        TcpStream::connect(address_of(&self.url)).ok();
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    fn join(self: &Arc<Self>, host: TcpStream, target: SocketAddr) -> io::Result<()> {
+        let target = TcpStream::connect(target)?;
+        let mut state = self.lock();
+        let index = state.connections.len();
+        for (direction, from, to) in [
+            (Direction::ToTarget, &host, &target),
+            (Direction::ToHost, &target, &host),
+        ] {
+            to.set_nodelay(true)?;
+            let (shared, from, to) = (Arc::clone(self), from.try_clone()?, to.try_clone()?);
+            thread::spawn(move || {
+                shared.pump(index, direction, &from, &to);
+                to.shutdown(Shutdown::Write).ok();
+            });
+        }
+        state.connections.push([host, target]);
+        Ok(())
+    }
+
+    fn pump(&self, index: usize, direction: Direction, mut from: &TcpStream, to: &TcpStream) {
+        let mut buffer = vec![0; 1 << 16];
+        loop {
+            let length = from.read(&mut buffer).unwrap_or(0);
+            let segment = &mut buffer[..length];
+            let mut state = self
+                .released
+                .wait_while(self.lock(), |state| index < state.held)
+                .unwrap();
+            state.damage(direction, segment);
+            let (delay, split) = (state.delay, state.split.as_mut().map(fastrand::Rng::fork));
+            drop(state);
+            thread::sleep(delay);
+            if length == 0 || send(to, segment, split).is_err() {
+                return;
+            }
+        }
+    }
+}
+
+impl State {
+    fn damage(&mut self, direction: Direction, segment: &mut [u8]) {
+        if let Some((way, times @ 1..)) = &mut self.damage
+            && *way == direction
+            && let Some(at) = segment
+                .windows(Proxy::BAIT.len())
+                .position(|bytes| bytes == Proxy::BAIT)
+        {
+            segment[at] ^= 1;
+            *times -= 1;
+            self.flipped += 1;
+        }
+    }
+}
+
+fn send(mut to: &TcpStream, mut bytes: &[u8], split: Option<fastrand::Rng>) -> io::Result<()> {
+    let Some(mut rng) = split else {
+        return to.write_all(bytes);
+    };
+    while !bytes.is_empty() {
+        // Every scale is as likely as any other, so that headers and digests get cut too.
+        let longest = 1 << rng.u32(0..14);
+        let (piece, rest) = bytes.split_at(rng.usize(1..=longest).min(bytes.len()));
+        to.write_all(piece)?;
+        bytes = rest;
+        // Lets the receiver see the piece by itself.
+        thread::sleep(Duration::from_micros(20));
+    }
+    Ok(())
+}

@@ -1,0 +1,218 @@
+//! A test's own folder and environment, in which it runs commands.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use rustix::mount::{UnmountFlags, unmount};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Outcome, Process};
+
+/// An ordinary user that every system has.
+pub const NOBODY: u32 = 65534;
+
+/// The `farblock` under test: `$FARBLOCK_BINARY`, or else built now. Examples are in `examples/`
+/// beside it.
+pub fn binary() -> &'static Path {
+    static BINARY: LazyLock<PathBuf> =
+        LazyLock::new(|| env::var_os("FARBLOCK_BINARY").map_or_else(build, PathBuf::from));
+    &BINARY
+}
+
+/// Cargo builds a package's programs only for that package's own tests.
+fn build() -> PathBuf {
+    let output = Command::new(env!("CARGO"))
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .args(["build", "--workspace", "--bins", "--examples"])
+        .args(["--message-format", "json-render-diagnostics"])
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter::<Value>()
+        .filter_map(|message| message.ok()?["executable"].as_str().map(PathBuf::from))
+        .find(|program| program.ends_with("farblock"))
+        .expect("cargo built no farblock")
+}
+
+/// Where and as whom commands run. Clones share the folder, which goes with the last of them.
+#[derive(Clone)]
+pub struct Sandbox {
+    folder: Arc<Folder>,
+    /// The commands that lead up to the shell, such as `prlimit`.
+    prefix: Vec<String>,
+    env: BTreeMap<String, String>,
+}
+
+impl Sandbox {
+    /// An empty folder, from which no other test's targets and mounts can be seen.
+    #[expect(clippy::new_without_default, reason = "it has effects")]
+    pub fn new() -> Self {
+        let dir = TempDir::with_prefix("farblock-test.").unwrap();
+        fs::set_permissions(&dir, Permissions::from_mode(0o1777)).unwrap();
+        let sandbox = Self {
+            folder: Arc::new(Folder {
+                path: dir.path().canonicalize().unwrap(),
+                names: AtomicU32::new(0),
+                _dir: dir,
+            }),
+            prefix: Vec::new(),
+            env: BTreeMap::new(),
+        };
+        fs::create_dir(sandbox.path(".logs")).unwrap();
+        sandbox.with_home(
+            rustix::process::geteuid().as_raw(),
+            binary().parent().unwrap(),
+        )
+    }
+
+    fn with_home(&self, user: u32, programs: &Path) -> Self {
+        let home = self.path(format!(".{user}"));
+        fs::create_dir_all(&home).unwrap();
+        fs::set_permissions(&home, Permissions::from_mode(0o700)).unwrap();
+        chown(&home, Some(user), None).unwrap();
+        let home = home.to_str().unwrap();
+        let system = "/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/bin";
+        self.with_env("PATH", &format!("{}:{system}", programs.display()))
+            .with_env("HOME", home)
+            .with_env("XDG_RUNTIME_DIR", home)
+            .with_env("XDG_STATE_HOME", &format!("{home}/state"))
+            .with_env("LC_ALL", "C.UTF-8")
+    }
+
+    /// The same folder, with one more environment variable.
+    pub fn with_env(&self, name: &str, value: &str) -> Self {
+        let mut view = self.clone();
+        view.env.insert(name.to_owned(), value.to_owned());
+        view
+    }
+
+    /// The same folder, with limits as `prlimit` spells them, such as `--nofile=64`.
+    pub fn with_limits(&self, limits: &str) -> Self {
+        self.with_prefix(&format!("prlimit {limits}"))
+    }
+
+    /// The same folder, for an ordinary user with the usual 8 MiB of locked memory.
+    ///
+    /// Such a user can mount only in the lab: build machines keep `/dev/fuse` for root.
+    pub fn as_user(&self, user: u32) -> Self {
+        // The checkout may be in a folder that the user cannot enter.
+        let copy = format!("cp --link '{0}' .bin || cp '{0}' .bin", binary().display());
+        self.sh(&format!("[ -d .bin ] || {{ mkdir -m 755 .bin; {copy}; }}"));
+        self.with_home(user, &self.path(".bin"))
+            .with_limits("--memlock=8388608")
+            .with_prefix(&format!(
+                "setpriv --reuid {user} --regid {user} --clear-groups"
+            ))
+    }
+
+    fn with_prefix(&self, command: &str) -> Self {
+        let mut view = self.clone();
+        view.prefix
+            .extend(command.split_whitespace().map(str::to_owned));
+        view
+    }
+
+    /// The full path of something in the folder.
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.folder.path.join(name)
+    }
+
+    /// A name that nothing else in the folder has, such as `vol7`.
+    pub fn fresh_name(&self, stem: &str) -> String {
+        format!(
+            "{stem}{}",
+            self.folder.names.fetch_add(1, Ordering::Relaxed)
+        )
+    }
+
+    /// Runs a script that must succeed at every step, and returns what it printed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.try_sh(script).succeeded()
+    }
+
+    /// Runs a script up to its first failure.
+    #[track_caller]
+    pub fn try_sh(&self, script: &str) -> Outcome {
+        self.start(script).wait()
+    }
+
+    /// Runs a script that must print JSON.
+    #[track_caller]
+    pub fn json(&self, script: &str) -> Value {
+        let text = self.sh(script);
+        match serde_json::from_str(&text) {
+            Ok(value) => value,
+            Err(error) => panic!("`{script}` printed no JSON ({error}):\n{text}"),
+        }
+    }
+
+    /// Starts one command in the background. It takes the shell's place, so signals reach it.
+    pub fn spawn(&self, command: &str) -> Process {
+        self.start(&format!("exec {command}"))
+    }
+
+    /// Runs a script from a destructor: it may fail, and it is not waited for long.
+    pub fn clean_up(&self, script: &str) {
+        self.start(script).wait_at_most(Duration::from_secs(30));
+    }
+
+    fn start(&self, script: &str) -> Process {
+        let mut words = self
+            .prefix
+            .iter()
+            .map(String::as_str)
+            .chain(["sh", "-ec", script]);
+        let mut command = Command::new(words.next().unwrap());
+        command
+            .args(words)
+            .envs(&self.env)
+            .current_dir(&self.folder.path);
+        let log = self.path(".logs").join(self.fresh_name(""));
+        Process::start(self, command, script, &log)
+    }
+
+    /// Whether something is mounted on this folder. It asks nothing of what is mounted there.
+    pub fn is_mounted(&self, dir: impl AsRef<Path>) -> bool {
+        self.folder.mount_points().contains(&self.path(dir))
+    }
+}
+
+struct Folder {
+    path: PathBuf,
+    names: AtomicU32,
+    _dir: TempDir,
+}
+
+impl Folder {
+    fn mount_points(&self) -> Vec<PathBuf> {
+        let table = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
+        table
+            .lines()
+            .filter_map(|line| line.split(' ').nth(1))
+            .map(|point| PathBuf::from(point.replace("\\040", " ")))
+            .filter(|point| point.starts_with(&self.path))
+            .collect()
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        for point in self.mount_points().iter().rev() {
+            unmount(point, UnmountFlags::FORCE | UnmountFlags::DETACH).ok();
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Tests that hold on both transports. Each is a function of the [`Transport`](crate::Transport),
+//! which `tests/native` runs over TCP and `tests/lab` over RDMA.
+
+/// Makes a test of each named scenario: `scenarios!(Tcp, mount: first, second);`
+#[macro_export]
+macro_rules! scenarios {
+    ($transport:ident, $topic:ident: $($name:ident),+ $(,)?) => {$(
+        #[test]
+        fn $name() {
+            $crate::scenarios::$topic::$name($crate::Transport::$transport);
+        }
+    )+};
+}

@@ -1,0 +1,122 @@
+//! Scratch file systems and block devices, and data to put on them.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use crate::Sandbox;
+
+/// A file system that is mounted until it is dropped.
+#[must_use = "dropping it unmounts it"]
+pub struct FileSystem {
+    sandbox: Sandbox,
+    dir: String,
+}
+
+/// A block device over a file, until it is dropped.
+pub struct LoopDevice {
+    sandbox: Sandbox,
+    path: String,
+}
+
+impl Sandbox {
+    /// Mounts a tmpfs of `size`, such as `64M`, on a new folder.
+    #[track_caller]
+    pub fn tmpfs(&self, dir: &str, size: &str) -> FileSystem {
+        self.mount_file_system(&format!("-t tmpfs -o size={size} tmpfs"), dir)
+    }
+
+    /// Mounts an empty ext4 of `size`, on a loop device, on a new folder. Anybody may write to it.
+    #[track_caller]
+    pub fn ext4(&self, dir: &str, size: &str) -> FileSystem {
+        let image = self.fresh_name(".ext4-");
+        self.sh(&format!(
+            "truncate -s {size} {image}; mkfs.ext4 -q -b 4096 -m 0 {image}"
+        ));
+        let mounted = self.mount_file_system(&format!("-t ext4 -o loop {image}"), dir);
+        self.sh(&format!("chmod 1777 {dir}"));
+        mounted
+    }
+
+    /// Runs `mount SOURCE DIR`, where the source may come with options.
+    #[track_caller]
+    pub fn mount_file_system(&self, source: &str, dir: &str) -> FileSystem {
+        self.sh(&format!("mkdir -p {dir}; mount {source} {dir}"));
+        FileSystem {
+            sandbox: self.clone(),
+            dir: dir.to_owned(),
+        }
+    }
+
+    /// Makes a block device of a file, which may come with options for `losetup`.
+    #[track_caller]
+    pub fn loop_device(&self, file: &str) -> LoopDevice {
+        let path = self.sh(&format!("losetup --find --show {file}"));
+        LoopDevice {
+            sandbox: self.clone(),
+            path: path.trim().to_owned(),
+        }
+    }
+}
+
+impl FileSystem {
+    /// Unmounts it, which must succeed.
+    #[track_caller]
+    pub fn unmount(self) {
+        self.sandbox.sh(&format!("umount {}", self.dir));
+    }
+}
+
+impl Drop for FileSystem {
+    fn drop(&mut self) {
+        if self.sandbox.is_mounted(&self.dir) {
+            self.sandbox
+                .clean_up(&format!("umount --lazy {}", self.dir));
+        }
+    }
+}
+
+impl LoopDevice {
+    /// Its path, such as `/dev/loop3`.
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+}
+
+impl Drop for LoopDevice {
+    fn drop(&mut self) {
+        self.sandbox
+            .clean_up(&format!("losetup --detach {}", self.path));
+    }
+}
+
+/// Bytes that look random, and are the same for the same seed.
+pub fn noise(seed: u64, length: u64) -> Vec<u8> {
+    let mut bytes = vec![0; length.try_into().unwrap()];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Reads a range that must be there in full.
+#[track_caller]
+pub fn read_at(file: &File, offset: u64, length: u64) -> Vec<u8> {
+    let mut bytes = vec![0; length.try_into().unwrap()];
+    file.read_exact_at(&mut bytes, offset).unwrap();
+    bytes
+}
+
+/// Like `assert_eq!`, but names the first difference instead of printing megabytes.
+#[track_caller]
+pub fn assert_same(actual: &[u8], expected: &[u8]) {
+    assert_eq!(actual.len(), expected.len(), "the lengths differ");
+    if actual != expected {
+        let at = actual
+            .iter()
+            .zip(expected)
+            .take_while(|(a, b)| a == b)
+            .count();
+        panic!(
+            "byte {at} is {:#04x}, not {:#04x}",
+            actual[at], expected[at]
+        );
+    }
+}

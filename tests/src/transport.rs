@@ -1,0 +1,76 @@
+//! The two transports, and the addresses at which tests use them.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::{env, fmt, process};
+
+/// A transport under test. It displays as its URL scheme.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// NVMe/TCP, on loopback.
+    Tcp,
+    /// NVMe over RDMA, on the lab's cable.
+    Rdma,
+}
+
+impl Transport {
+    /// An address to listen on.
+    ///
+    /// Each TCP address is a new one in 127.0.0.0/8. So no other test can take the port of a target
+    /// that is restarting, or be reached by a mount that is looking for it.
+    pub fn address(self) -> IpAddr {
+        static NEXT: AtomicU16 = AtomicU16::new(2);
+        match self {
+            Self::Tcp => {
+                let [high, low] = NEXT.fetch_add(1, Ordering::Relaxed).to_be_bytes();
+                let ours = process::id().to_le_bytes()[0] % 250 + 1;
+                Ipv4Addr::new(127, ours, high, low).into()
+            }
+            Self::Rdma => lab_address("RDMA_ADDR"),
+        }
+    }
+
+    /// The option that makes `serve` listen on a free port.
+    pub fn listen(self) -> String {
+        format!("--listen {self}://{}:0", self.address())
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tcp => "tcp",
+            Self::Rdma => "rdma",
+        })
+    }
+}
+
+/// Whether this is the virtual machine of `tools/lab`.
+pub fn in_lab() -> bool {
+    env::var_os("FARBLOCK_LAB").is_some()
+}
+
+/// The address from which a connection crosses the lab's cable.
+pub fn lab_source() -> IpAddr {
+    lab_address("RDMA_SOURCE")
+}
+
+fn lab_address(variable: &str) -> IpAddr {
+    assert!(in_lab(), "this test needs the lab: run tools/test --lab");
+    env::var(variable).unwrap().parse().unwrap()
+}
+
+/// The address and port in a URL that has both, in numbers.
+pub fn address_of(url: &str) -> SocketAddr {
+    let address = url.split('/').nth(2).and_then(|part| part.parse().ok());
+    address.unwrap_or_else(|| panic!("no address and port in {url}"))
+}
+
+/// The option, the same for `farblock` and `nvme`, that takes a connection across the cable.
+pub(crate) fn across_cable(url: &str) -> String {
+    if in_lab() && url.contains(&Transport::Rdma.address().to_string()) {
+        format!("--host-traddr {}", lab_source())
+    } else {
+        String::new()
+    }
+}

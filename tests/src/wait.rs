@@ -1,0 +1,53 @@
+//! Waiting with a deadline, so that a hang fails its test instead of stopping the run.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::in_lab;
+
+/// How long any one step may take. It tells a hang from a slow machine, and measures nothing.
+pub fn patience() -> Duration {
+    Duration::from_secs(if in_lab() { 300 } else { 90 })
+}
+
+/// Asks `probe` until it answers or `limit` has passed.
+pub(crate) fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
+    let start = Instant::now();
+    loop {
+        let answer = probe();
+        if answer.is_some() || start.elapsed() > limit {
+            return answer;
+        }
+        // Short waits end promptly, and long ones leave the processor to the product.
+        let pause = start.elapsed() / 8;
+        thread::sleep(pause.clamp(Duration::from_millis(2), Duration::from_millis(200)));
+    }
+}
+
+/// Asks `probe` until it answers. `what` completes "timed out waiting for".
+#[track_caller]
+pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+    match poll(patience(), probe) {
+        Some(answer) => answer,
+        None => panic!("timed out waiting for {what}"),
+    }
+}
+
+/// Waits until `condition` holds. `what` completes "timed out waiting for".
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}
+
+/// Runs `work`, which may block for ever, as a read of a mounted file can.
+#[track_caller]
+pub fn within<T: Send + 'static>(what: &str, work: impl FnOnce() -> T + Send + 'static) -> T {
+    let (done, result) = mpsc::channel();
+    thread::spawn(move || done.send(work()).ok());
+    match result.recv_timeout(patience()) {
+        Ok(value) => value,
+        Err(RecvTimeoutError::Timeout) => panic!("timed out waiting for {what}"),
+        Err(RecvTimeoutError::Disconnected) => panic!("{what} failed"),
+    }
+}
