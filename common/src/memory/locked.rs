@@ -1,0 +1,45 @@
+//! The locked-memory limit, which every registration with an RDMA device is charged to.
+
+use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+/// The limit is too low for farblock to work at all.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error(
+    "RDMA needs {} KiB of locked memory and only {} KiB is available; raise the limit with \
+     `ulimit -l`, memlock in /etc/security/limits.conf, or LimitMEMLOCK in a systemd unit",
+    .needed.div_ceil(1024), .available / 1024
+)]
+pub struct LockedMemoryError {
+    /// The least that works, in bytes.
+    pub needed: usize,
+    /// What the limit leaves, in bytes.
+    pub available: usize,
+}
+
+/// How many more bytes this process may pin, or `usize::MAX` where there is no limit.
+///
+/// The soft limit is first raised to the hard one.
+pub fn lockable() -> usize {
+    let exempt =
+        capabilities(None).is_ok_and(|has| has.effective.contains(CapabilitySet::IPC_LOCK));
+    let mut limit = getrlimit(Resource::Memlock);
+    let raised = rustix::process::Rlimit {
+        current: limit.maximum,
+        ..limit
+    };
+    if setrlimit(Resource::Memlock, raised).is_ok() {
+        limit = raised;
+    }
+    match limit.current.and_then(|bytes| usize::try_from(bytes).ok()) {
+        Some(bytes) if !exempt => bytes.saturating_sub(pinned()),
+        _ => usize::MAX,
+    }
+}
+
+fn pinned() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let field = status.lines().find_map(|line| line.strip_prefix("VmPin:"));
+    let kib = field.and_then(|text| text.split_whitespace().next()?.parse::<usize>().ok());
+    kib.unwrap_or(0) * 1024
+}

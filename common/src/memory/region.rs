@@ -1,0 +1,158 @@
+//! Mappings, anonymous or of a file.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+use super::Span;
+use super::pool::Leases;
+use super::sigbus::Watch;
+
+/// Names a mapping for the life of the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RegionId(u64);
+
+/// A page-aligned mapping, which lives as long as any clone or [`Span`] of it.
+#[derive(Clone)]
+pub struct Region(Arc<Handle>);
+
+/// The count that spans take and drop, on a cache line of its own. See [`Region::alias`].
+#[repr(align(64))]
+struct Handle(Arc<Mapping>);
+
+struct Mapping {
+    // Before `map`, so that the watch ends before the addresses can be reused.
+    watch: Option<Watch>,
+    map: MmapRaw,
+    id: RegionId,
+    writable: bool,
+    leases: Option<Leases>,
+}
+
+impl Region {
+    /// Zeroed memory, which costs nothing until it is touched or pinned.
+    pub fn anonymous(len: usize) -> io::Result<Self> {
+        Self::with_leases(len, None)
+    }
+
+    pub(super) fn with_leases(len: usize, leases: Option<Leases>) -> io::Result<Self> {
+        let map = MmapOptions::new().len(len).map_anon()?;
+        Ok(Self::new(map.into(), true, None, leases))
+    }
+
+    /// The first `len` bytes of a file, shared with it.
+    ///
+    /// Touching a page that the file has lost does not kill the process: see [`Self::is_torn`].
+    pub fn of_file(file: &File, len: usize, writable: bool) -> io::Result<Self> {
+        let mut options = MmapOptions::new();
+        options.len(len);
+        let map = if writable {
+            options.map_raw(file)?
+        } else {
+            options.map_raw_read_only(file)?
+        };
+        // On hugetlbfs, the block size is the page size.
+        let page = usize::try_from(rustix::fs::fstatfs(file)?.f_bsize)
+            .unwrap_or(0)
+            .max(rustix::param::page_size());
+        let watch = Watch::new(map.as_ptr().addr(), len, page)?;
+        Ok(Self::new(map, writable, Some(watch), None))
+    }
+
+    fn new(map: MmapRaw, writable: bool, watch: Option<Watch>, leases: Option<Leases>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = RegionId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
+        let mapping = Mapping {
+            watch,
+            map,
+            id,
+            writable,
+            leases,
+        };
+        Self(Arc::new(Handle(Arc::new(mapping))))
+    }
+
+    fn mapping(&self) -> &Mapping {
+        &self.0.0
+    }
+
+    /// The same region under a count of its own, so that threads which each take an alias do not
+    /// fight over a cache line for every span.
+    #[must_use]
+    pub fn alias(&self) -> Self {
+        Self(Arc::new(Handle(Arc::clone(&self.0.0))))
+    }
+
+    /// Fills the page tables now, to keep page faults off the I/O path. Best effort.
+    pub fn populate(&self) {
+        let _ = self.mapping().map.advise(Advice::PopulateRead);
+    }
+
+    /// What all clones and aliases have in common.
+    pub fn id(&self) -> RegionId {
+        self.mapping().id
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> usize {
+        self.mapping().map.len()
+    }
+
+    /// Whether the mapping may be written.
+    pub fn is_writable(&self) -> bool {
+        self.mapping().writable
+    }
+
+    /// Whether we touched a page that the file no longer has. What was read from it was zeros, and
+    /// what was written to it is lost.
+    pub fn is_torn(&self) -> bool {
+        self.mapping().watch.as_ref().is_some_and(Watch::tripped)
+    }
+
+    /// A claim on part of the region.
+    ///
+    /// # Panics
+    /// If the range is out of bounds, or the region is a pool's.
+    pub fn span(&self, range: Range<usize>) -> Span {
+        assert!(self.leases().is_none(), "a pool's memory is only leased");
+        Span::new(self.clone(), range, None)
+    }
+
+    pub(super) fn leases(&self) -> Option<&Leases> {
+        self.mapping().leases.as_ref()
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.mapping().map.as_mut_ptr()
+    }
+}
+
+impl std::fmt::Debug for Region {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Region({}, {} bytes)", self.id().0, self.size())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::PAGE;
+
+    #[test]
+    fn a_truncated_file_tears_its_mapping_instead_of_killing_us() {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(4 * PAGE as u64).unwrap();
+        let region = Region::of_file(&file, 4 * PAGE, true).unwrap();
+        region.span(0..4 * PAGE).fill(7);
+        assert!(!region.is_torn());
+
+        file.set_len(PAGE as u64).unwrap();
+        region.span(2 * PAGE..4 * PAGE).fill(8);
+        assert!(region.is_torn());
+        assert_eq!(region.span(0..3).to_vec(), [7, 7, 7]);
+    }
+}

@@ -1,0 +1,104 @@
+//! When a thread polls and when it sleeps.
+
+use std::time::{Duration, Instant};
+
+use crate::port::Ring;
+
+/// The longest that a thread polls for work before it sleeps, unless FARBLOCK_POLL_US says otherwise.
+const DEFAULT_PATIENCE: Duration = Duration::from_micros(100);
+
+/// One thread's event loop.
+pub trait Engine {
+    /// Does what can be done without waiting, and says whether there was anything.
+    fn turn(&mut self) -> bool;
+
+    /// Asks each completion queue to end the coming sleep at its next completion.
+    fn arm(&mut self);
+
+    /// When a turn is due even if nothing happens.
+    fn deadline(&self) -> Instant;
+
+    /// The ring that the thread sleeps in.
+    fn ring(&mut self) -> &mut dyn Ring;
+}
+
+/// What a thread does after a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// There was work: step again.
+    Busy,
+    /// There was none, but some is likely soon: let others run, then step again.
+    Poll,
+    /// Sleep in the ring until then.
+    Sleep(Instant),
+}
+
+/// Polls for as long as polling has lately paid off, and otherwise sleeps.
+#[derive(Debug)]
+pub struct Pacer {
+    most: Duration,
+    patience: Duration,
+    idle_since: Option<Instant>,
+}
+
+impl Pacer {
+    /// A pacer that never polls for longer than `most`.
+    pub fn new(most: Duration) -> Self {
+        Self {
+            most,
+            patience: most,
+            idle_since: None,
+        }
+    }
+
+    /// A pacer whose limit FARBLOCK_POLL_US may set.
+    pub fn from_environment() -> Self {
+        let micros = std::env::var("FARBLOCK_POLL_US")
+            .ok()
+            .and_then(|text| text.parse().ok());
+        Self::new(micros.map_or(DEFAULT_PATIENCE, Duration::from_micros))
+    }
+
+    /// Gives the engine a turn, and says what to do next.
+    pub fn step(&mut self, engine: &mut impl Engine) -> Pace {
+        if engine.turn() {
+            return self.found_work(engine);
+        }
+        let now = engine.ring().now();
+        if now - *self.idle_since.get_or_insert(now) < self.patience {
+            return Pace::Poll;
+        }
+        engine.arm();
+        // A completion that came after the last poll and before arming wakes nobody.
+        if engine.turn() {
+            return self.found_work(engine);
+        }
+        Pace::Sleep(engine.deadline())
+    }
+
+    /// Takes a step and does as it says, sleeping until `limit` at the latest.
+    pub fn run(&mut self, engine: &mut impl Engine, limit: Option<Instant>) -> Pace {
+        let pace = self.step(engine);
+        match pace {
+            Pace::Busy => {}
+            // On a small machine, the thread that we wait for may need this very core.
+            Pace::Poll => std::thread::yield_now(),
+            Pace::Sleep(until) => engine
+                .ring()
+                .sleep(limit.map_or(until, |limit| limit.min(until))),
+        }
+        pace
+    }
+
+    fn found_work(&mut self, engine: &mut impl Engine) -> Pace {
+        if let Some(since) = self.idle_since.take() {
+            let worth_polling = engine.ring().now() - since < self.most;
+            self.patience = if worth_polling {
+                self.most
+            } else {
+                self.patience / 2
+            };
+        }
+        Pace::Busy
+    }
+}

@@ -1,0 +1,62 @@
+//! Wakes a thread that sleeps in its ring, and costs no system call if it does not.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::*};
+use std::task::Wake;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+const AWAKE: u8 = 0;
+const ASLEEP: u8 = 1;
+const RUNG: u8 = 2;
+
+pub(super) struct Bell {
+    state: AtomicU8,
+    eventfd: OwnedFd,
+}
+
+impl Bell {
+    pub(super) fn new() -> io::Result<Self> {
+        let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self {
+            state: AtomicU8::new(AWAKE),
+            eventfd,
+        })
+    }
+
+    /// Announces a sleep, unless the bell has rung already.
+    pub(super) fn doze(&self) -> bool {
+        self.state
+            .compare_exchange(AWAKE, ASLEEP, AcqRel, Acquire)
+            .is_ok()
+    }
+
+    pub(super) fn rise(&self) {
+        let _ = self.state.compare_exchange(ASLEEP, AWAKE, AcqRel, Acquire);
+    }
+
+    pub(super) fn was_rung(&self) -> bool {
+        self.state.load(Relaxed) == RUNG && self.state.swap(AWAKE, AcqRel) == RUNG
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if self.state.swap(RUNG, AcqRel) == ASLEEP {
+            // It can fail only once the count nears 2^64.
+            let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
+        }
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.eventfd.as_fd()
+    }
+}

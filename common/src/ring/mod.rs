@@ -1,0 +1,306 @@
+//! The real [`Ring`]: a safe wrapper over one thread's io_uring.
+#![allow(unsafe_code)]
+
+mod bell;
+mod flight;
+
+use std::io;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue, types};
+
+use self::bell::Bell;
+use self::flight::{Flight, Preparer};
+use crate::memory::Region;
+use crate::port::{Completion, Descriptor, Op, Ring, Token};
+use crate::slab::Slab;
+
+const SUBMISSION_ENTRIES: u32 = 256;
+/// Not a limit: the kernel keeps what overflows.
+const COMPLETION_ENTRIES: u32 = 1024;
+/// The kernel's default is four helper threads a core, all of which one stalled disk would take.
+const HELPER_THREADS: u32 = 16 * 1024;
+
+/// `user_data` values that no slab key reaches.
+const BELL: u64 = u64::MAX;
+const IGNORED: u64 = u64::MAX - 1;
+
+/// An io_uring. Only the thread that made it may use it.
+pub struct Uring {
+    ring: IoUring,
+    flights: Slab<Flight>,
+    preparer: Preparer,
+    bell: Arc<Bell>,
+    /// The kernel refuses a single-issuer ring to other threads.
+    _not_send: std::marker::PhantomData<*const ()>,
+}
+
+impl Uring {
+    /// Sets up a ring for this thread.
+    pub fn new() -> io::Result<Self> {
+        let mut plain = IoUring::builder();
+        plain.setup_cqsize(COMPLETION_ENTRIES);
+        // Completions are then processed in batches when we ask, and never interrupt us.
+        let mut deferred = plain.clone();
+        deferred
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            .setup_taskrun_flag()
+            .setup_submit_all();
+        let ring = deferred
+            .build(SUBMISSION_ENTRIES)
+            .or_else(|_| plain.build(SUBMISSION_ENTRIES))
+            .map_err(explain)?;
+        let _ = ring
+            .submitter()
+            .register_iowq_max_workers(&mut [HELPER_THREADS, 0]);
+        let mut uring = Self {
+            ring,
+            flights: Slab::with_capacity(SUBMISSION_ENTRIES as usize),
+            preparer: Preparer::default(),
+            bell: Arc::new(Bell::new()?),
+            _not_send: std::marker::PhantomData,
+        };
+        uring.listen_for_bell();
+        Ok(uring)
+    }
+
+    /// A multishot poll reports each ring of the bell, so nobody needs to read the eventfd.
+    fn listen_for_bell(&mut self) {
+        let bell = types::Fd(Descriptor::of(&*self.bell).0);
+        let poll = opcode::PollAdd::new(bell, flight::READABLE).multi(true);
+        self.queue(&poll.build().user_data(BELL));
+    }
+
+    fn queue(&mut self, entry: &squeue::Entry) {
+        // SAFETY: an entry points only into memory that its `Flight` owns, and a flight is kept
+        // until its completion has been seen, or else leaked.
+        while unsafe { self.ring.submission().push(entry) }.is_err() {
+            self.enter(None);
+        }
+    }
+
+    /// Submits, runs deferred work, and waits up to `patience` for one completion.
+    fn enter(&mut self, patience: Option<Duration>) {
+        let queued = u32::try_from(self.ring.submission().len()).unwrap_or(u32::MAX);
+        let timeout = types::Timespec::from(patience.unwrap_or_default());
+        let argument = types::SubmitArgs::new().timespec(&timeout);
+        let mut flags = EnterFlags::GETEVENTS;
+        flags.set(EnterFlags::EXT_ARG, patience.is_some());
+        let argument = patience.map(|_| &argument);
+        // SAFETY: `SubmitArgs` is the structure that EXT_ARG calls for, and outlives the call.
+        let entered = unsafe {
+            self.ring
+                .submitter()
+                .enter(queued, patience.is_some().into(), flags.bits(), argument)
+        };
+        if let Err(error) = entered {
+            // After these, what was not submitted stays queued for the next call.
+            let passing = [
+                libc::ETIME,
+                libc::EINTR,
+                libc::EAGAIN,
+                libc::EBUSY,
+                libc::ENOMEM,
+            ];
+            let passes = error
+                .raw_os_error()
+                .is_some_and(|code| passing.contains(&code));
+            assert!(passes, "io_uring_enter: {error}");
+        }
+    }
+}
+
+impl Ring for Uring {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn push(&mut self, token: Token, op: Op<'_>) {
+        let (entry, flight) = self.preparer.prepare(token, op);
+        let key = self.flights.insert(flight);
+        self.queue(&entry.user_data(key.into()));
+    }
+
+    fn cancel(&mut self, token: Token) {
+        let flights = self
+            .flights
+            .iter()
+            .filter(|(_, flight)| flight.token == token);
+        for key in flights.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.queue(
+                &opcode::AsyncCancel::new(key.into())
+                    .build()
+                    .user_data(IGNORED),
+            );
+        }
+    }
+
+    fn submit(&mut self) {
+        let queue = self.ring.submission();
+        let due = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
+        drop(queue);
+        if due {
+            self.enter(None);
+        }
+    }
+
+    fn pop(&mut self) -> Option<Completion> {
+        loop {
+            let entry = self.ring.completion().next()?;
+            if entry.user_data() == BELL && !cqueue::more(entry.flags()) {
+                self.listen_for_bell();
+            }
+            if let Some(flight) = self.flights.remove(entry.user_data().into()) {
+                let result = usize::try_from(entry.result())
+                    .map_err(|_| io::Error::from_raw_os_error(-entry.result()));
+                return Some(Completion {
+                    token: self.preparer.land(flight),
+                    result,
+                });
+            }
+        }
+    }
+
+    fn sleep(&mut self, until: Instant) {
+        if self.bell.doze() {
+            self.enter(Some(until.saturating_duration_since(Instant::now())));
+            self.bell.rise();
+        }
+    }
+
+    fn waker(&self) -> Waker {
+        Arc::clone(&self.bell).into()
+    }
+
+    fn woken(&mut self) -> bool {
+        self.bell.was_rung()
+    }
+
+    fn register(&mut self, region: &Region) -> io::Result<()> {
+        let whole = libc::iovec {
+            iov_base: region.as_ptr().cast(),
+            iov_len: region.size(),
+        };
+        // SAFETY: the preparer keeps the region mapped for as long as the ring can name it.
+        unsafe { self.ring.submitter().register_buffers(&[whole]) }?;
+        self.preparer.registered = Some(region.clone());
+        Ok(())
+    }
+}
+
+impl Drop for Uring {
+    /// Closing a ring does not wait for its operations, so their memory must not be freed under them.
+    fn drop(&mut self) {
+        let everything = opcode::AsyncCancel2::new(types::CancelBuilder::any());
+        self.queue(&everything.build().user_data(IGNORED));
+        let deadline = Instant::now() + Duration::from_secs(1);
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            if self.flights.is_empty() {
+                return;
+            }
+            self.enter(Some(left));
+            while self.pop().is_some() {}
+        }
+        std::mem::forget(std::mem::take(&mut self.flights));
+    }
+}
+
+fn explain(error: io::Error) -> io::Error {
+    let cure = match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES) => {
+            "it is blocked; set the sysctl kernel.io_uring_disabled=0, or allow io_uring in the \
+             container's seccomp profile"
+        }
+        Some(libc::ENOSYS) => {
+            "farblock needs Linux 6.1 or later with CONFIG_IO_URING, and a seccomp profile that \
+             allows it"
+        }
+        Some(libc::ENOMEM) => {
+            "all of a user's rings share the locked-memory limit; raise `ulimit -l`"
+        }
+        _ => "farblock needs Linux 6.1 or later",
+    };
+    io::Error::new(
+        error.kind(),
+        format!("cannot set up io_uring: {error}: {cure}"),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::memory::{PAGE, Pool, Span};
+
+    const TOKEN: fn(u64) -> Token = |detail| Token {
+        kind: 0,
+        owner: 0.into(),
+        detail,
+    };
+
+    fn next(ring: &mut Uring) -> Completion {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        loop {
+            if let Some(completion) = ring.pop() {
+                return completion;
+            }
+            assert!(Instant::now() < deadline, "nothing completed");
+            ring.sleep(deadline);
+        }
+    }
+
+    #[test]
+    fn a_buffer_stays_leased_until_its_transfer_ends() {
+        let (mut ring, pool) = (Uring::new().unwrap(), Pool::new(PAGE).unwrap());
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        let into = [Span::from(pool.take(5).unwrap())];
+        ring.push(
+            TOKEN(1),
+            Op::Receive {
+                socket: Descriptor::of(&ours),
+                into: &into,
+            },
+        );
+        drop(into);
+        ring.submit();
+        assert_eq!(pool.free(), 0);
+
+        theirs.write_all(b"hello").unwrap();
+        assert_eq!(next(&mut ring).result.unwrap(), 5);
+        assert_eq!(&*pool.take(5).unwrap(), b"hello");
+    }
+
+    #[test]
+    fn a_cancelled_operation_completes() {
+        let mut ring = Uring::new().unwrap();
+        let (ours, _theirs) = UnixStream::pair().unwrap();
+        ring.push(TOKEN(7), Op::Readable(Descriptor::of(&ours)));
+        ring.cancel(TOKEN(7));
+        let Completion { token, result } = next(&mut ring);
+        assert_eq!(
+            (token, result.unwrap_err().raw_os_error()),
+            (TOKEN(7), Some(libc::ECANCELED))
+        );
+    }
+
+    #[test]
+    fn no_wake_up_is_lost() {
+        let mut ring = Uring::new().unwrap();
+        let (ask, asked) = std::sync::mpsc::channel::<Waker>();
+        std::thread::spawn(move || asked.iter().for_each(Waker::wake));
+        let deadline = Instant::now() + Duration::from_secs(60);
+        for _ in 0..2000 {
+            ask.send(ring.waker()).unwrap();
+            while !ring.woken() {
+                ring.sleep(deadline);
+                assert!(ring.pop().is_none());
+                assert!(Instant::now() < deadline, "slept through a wake-up");
+            }
+        }
+    }
+}

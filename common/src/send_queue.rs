@@ -1,0 +1,135 @@
+//! Posts an RDMA link's work as chains, signalling selectively.
+
+use std::collections::VecDeque;
+
+use crate::counters::Meter;
+use crate::port::rdma::{Lane, LinkId, Request, Result, Work};
+
+/// The longest run of requests that goes without a signal.
+const SIGNAL_INTERVAL: u64 = 16;
+
+/// A link's send queue, and the work that waits for room in it.
+///
+/// An unsignalled request is known to be done only when a later one is signalled. So a chain's last
+/// request is signalled if anything before it is waited for or holds a pool's memory, and the
+/// interval sees to it that a full queue always has a signal coming.
+pub struct SendQueue<T> {
+    link: LinkId,
+    size: u64,
+    backlog: VecDeque<(Work, Option<T>)>,
+    chain: Vec<Request>,
+    /// For each request that holds leased memory or is waited for: its number, its bytes, its tag.
+    awaited: VecDeque<(u64, usize, Option<T>)>,
+    posted: u64,
+    signaled: u64,
+    retired: u64,
+    leased: usize,
+}
+
+impl<T> SendQueue<T> {
+    /// The books of a link whose send queue has `size` entries.
+    pub fn new(link: LinkId, size: u32) -> Self {
+        Self {
+            link,
+            size: size.into(),
+            backlog: VecDeque::with_capacity(size as usize),
+            chain: Vec::with_capacity(size as usize),
+            awaited: VecDeque::with_capacity(size as usize),
+            posted: 0,
+            signaled: 0,
+            retired: 0,
+            leased: 0,
+        }
+    }
+
+    /// The link.
+    pub fn link(&self) -> LinkId {
+        self.link
+    }
+
+    /// Queues work, in order. A tag comes back from [`Self::retire`] once the work is done.
+    pub fn push(&mut self, work: Work, tag: Option<T>) {
+        // Going back to the ring buffer's start keeps a quiet queue within its first page.
+        if self.backlog.is_empty() {
+            self.backlog.clear();
+        }
+        self.leased += leased_bytes(&work);
+        self.backlog.push_back((work, tag));
+    }
+
+    /// Posts as much of the backlog as there is room for, as one chain.
+    pub fn flush(&mut self, lane: &mut dyn Lane, meter: &Meter) -> Result<()> {
+        let room = usize::try_from(self.size - (self.posted - self.retired)).unwrap_or(usize::MAX);
+        let count = self.backlog.len().min(room);
+        if count == 0 {
+            return Ok(());
+        } else if count < self.backlog.len() {
+            meter.send_stalls.bump();
+        }
+        let interval = SIGNAL_INTERVAL.min(self.size.div_ceil(2));
+        let last = self.posted + count as u64;
+        for (work, tag) in self.backlog.drain(..count) {
+            self.posted += 1;
+            let leased = leased_bytes(&work);
+            if leased > 0 || tag.is_some() {
+                self.awaited.push_back((self.posted, leased, tag));
+            }
+            let owed = self
+                .awaited
+                .back()
+                .is_some_and(|awaited| awaited.0 > self.signaled);
+            let signaled = self.posted - self.signaled >= interval || (owed && self.posted == last);
+            if signaled {
+                self.signaled = self.posted;
+                meter.signaled.bump();
+            }
+            if matches!(work, Work::Read { .. }) {
+                meter.rdma_reads.bump();
+            }
+            self.chain.push(Request { work, signaled });
+        }
+        meter.work_requests.add(count);
+        meter.doorbells.bump();
+        lane.post(self.link, &mut self.chain)
+    }
+
+    /// Notes that the first `count` requests are done, and returns the next of their tags. Call it
+    /// until it returns `None`.
+    pub fn retire(&mut self, count: u64) -> Option<T> {
+        self.retired = count;
+        while self.awaited.front()?.0 <= count {
+            let (_, leased, tag) = self.awaited.pop_front()?;
+            self.leased -= leased;
+            if tag.is_some() {
+                return tag;
+            }
+        }
+        None
+    }
+
+    /// How many requests wait for room.
+    pub fn backlog(&self) -> usize {
+        self.backlog.len()
+    }
+
+    /// How many bytes of pools the queued and the posted requests hold.
+    pub fn leased(&self) -> usize {
+        self.leased
+    }
+
+    /// How many requests are known to be done. While [`Self::is_waiting`], this must keep rising.
+    pub fn retired(&self) -> u64 {
+        self.retired
+    }
+
+    /// Whether a signalled request has yet to complete.
+    pub fn is_waiting(&self) -> bool {
+        self.signaled > self.retired
+    }
+}
+
+fn leased_bytes(work: &Work) -> usize {
+    work.memory()
+        .filter(|local| local.span.is_leased())
+        .map_or(0, |local| local.span.len())
+}

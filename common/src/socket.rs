@@ -1,0 +1,65 @@
+//! Real TCP sockets.
+
+use std::io;
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use crate::port::{Descriptor, Route, Stream};
+
+impl Stream for TcpStream {
+    fn descriptor(&self) -> Descriptor {
+        Descriptor::of(self)
+    }
+
+    fn shut_down(&self) {
+        // It fails only if the connection is gone already.
+        let _ = self.shutdown(Shutdown::Both);
+    }
+}
+
+/// A socket that is ready to connect along `route`.
+pub fn unconnected(route: &Route) -> io::Result<TcpStream> {
+    let socket = open(route.peer, route.tos)?;
+    if let Some(source) = route.source {
+        net::bind(&socket, &SocketAddr::new(source, 0)).map_err(|errno| {
+            io::Error::new(
+                errno.kind(),
+                format!("cannot connect from {source}: {errno}"),
+            )
+        })?;
+    }
+    Ok(socket.into())
+}
+
+/// A listener that does not block. Its connections do, and inherit its other options.
+pub fn listen(address: SocketAddr, tos: Option<u8>) -> io::Result<TcpListener> {
+    let socket = open(address, tos)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    net::bind(&socket, &address)?;
+    // The kernel clamps this to net.core.somaxconn.
+    net::listen(&socket, i32::MAX)?;
+    let listener = TcpListener::from(socket);
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+fn open(address: SocketAddr, tos: Option<u8>) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv4() {
+        AddressFamily::INET
+    } else {
+        AddressFamily::INET6
+    };
+    let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    // We batch for ourselves.
+    sockopt::set_tcp_nodelay(socket.as_fd(), true)?;
+    if let Some(tos) = tos {
+        // An IPv6 socket carries IPv4 too, and has an option for each.
+        sockopt::set_ip_tos(&socket, tos)?;
+        if address.is_ipv6() {
+            sockopt::set_ipv6_tclass(&socket, tos.into())?;
+        }
+    }
+    Ok(socket)
+}

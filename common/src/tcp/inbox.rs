@@ -1,0 +1,205 @@
+//! Cuts a byte stream into headers and payloads.
+//!
+//! Small PDUs are received many at a time, and their payloads copied out. A large payload is
+//! received straight into its place, and while those keep coming, little is read beyond each.
+
+use std::io;
+
+use super::Arrival;
+use crate::counters::Meter;
+use crate::memory::{Region, Span};
+use crate::wire::pdu::{self, DIGEST_SIZE, Digests, Fault, Header, MAX_HEADER_SIZE, PREFIX_SIZE};
+
+const CAPACITY: usize = 192 * 1024;
+/// From this size on, a copy costs more than a system call.
+const LARGE_PAYLOAD: usize = 24 * 1024;
+/// How far to read when the next payload is likely to be large.
+const PEEK: usize = 1024;
+/// For how many headers a large payload makes the next one likely.
+const BULK_MEMORY: u8 = 32;
+
+pub(super) struct Inbox {
+    memory: Span,
+    /// What has been received and not consumed is `memory[head..tail]`.
+    head: usize,
+    tail: usize,
+    body: Option<Body>,
+    /// How many bytes the receive in flight puts straight into the body's sink.
+    direct: usize,
+    bulk: u8,
+    starved: bool,
+}
+
+/// What follows the last header.
+struct Body {
+    padding: usize,
+    len: usize,
+    done: usize,
+    digest: bool,
+    sink: Option<Span>,
+}
+
+impl Inbox {
+    pub(super) fn new() -> io::Result<Self> {
+        let memory = Region::anonymous(CAPACITY)?.span(0..CAPACITY);
+        Ok(Self {
+            memory,
+            head: 0,
+            tail: 0,
+            body: None,
+            direct: 0,
+            bulk: 0,
+            starved: true,
+        })
+    }
+
+    pub(super) fn pull(
+        &mut self,
+        digests: Digests,
+        meter: &Meter,
+    ) -> Result<Option<Arrival>, Fault> {
+        let arrival = match self.body {
+            None => self.header(digests, meter)?,
+            Some(_) => self.payload(meter),
+        };
+        self.starved = arrival.is_none();
+        Ok(arrival)
+    }
+
+    fn header(&mut self, digests: Digests, meter: &Meter) -> Result<Option<Arrival>, Fault> {
+        let Some(prefix) = self.peek::<PREFIX_SIZE>() else {
+            return Ok(None);
+        };
+        let len = pdu::header_length(&prefix, digests)?;
+        if self.available() < len {
+            return Ok(None);
+        }
+        let bytes = &mut [0; MAX_HEADER_SIZE][..len];
+        self.memory.read(self.head, bytes);
+        self.head += len;
+        let Header {
+            pdu,
+            padding,
+            payload,
+            data_digest,
+        } = Header::decode(bytes, digests)?;
+        let payload = payload as usize;
+        self.bulk = match payload {
+            0 => self.bulk.saturating_sub(1),
+            LARGE_PAYLOAD.. => BULK_MEMORY,
+            _ => 0,
+        };
+        self.body = (payload > 0).then(|| Body {
+            padding: padding.into(),
+            len: payload,
+            done: 0,
+            digest: data_digest,
+            sink: None,
+        });
+        meter.pdus.bump();
+        Ok(Some(Arrival::Header { pdu, payload }))
+    }
+
+    fn payload(&mut self, meter: &Meter) -> Option<Arrival> {
+        let body = self.body.as_mut()?;
+        let skipped = body.padding.min(self.tail - self.head);
+        body.padding -= skipped;
+        self.head += skipped;
+
+        let count = (body.len - body.done).min(self.tail - self.head);
+        if let Some(sink) = &body.sink {
+            sink.copy_from(body.done, &self.memory, self.head..self.head + count);
+            meter.bytes_copied.add(count);
+        }
+        body.done += count;
+        self.head += count;
+        if body.done < body.len {
+            return None;
+        }
+
+        let mut expected = None;
+        if body.digest {
+            expected = Some(u32::from_le_bytes(self.peek::<DIGEST_SIZE>()?));
+            self.head += DIGEST_SIZE;
+        }
+        let sink = self.body.take()?.sink;
+        let intact = expected
+            .zip(sink)
+            .is_none_or(|(digest, sink)| sink.crc32c() == digest);
+        Some(Arrival::Payload { intact })
+    }
+
+    pub(super) fn receive_into(&mut self, sink: Span) {
+        let body = self
+            .body
+            .as_mut()
+            .expect("a header with a payload was just pulled");
+        assert!(body.done == 0 && sink.len() == body.len);
+        body.sink = Some(sink);
+    }
+
+    /// Whether all that was received has been consumed, as far as it can be.
+    pub(super) fn is_starved(&self) -> bool {
+        self.starved
+    }
+
+    pub(super) fn is_mid_pdu(&self) -> bool {
+        self.body.is_some() || self.available() > 0
+    }
+
+    /// Shows `receive` where the next bytes go.
+    pub(super) fn with_room(&mut self, receive: impl FnOnce(&[Span])) {
+        // What is left is part of a header or of a digest.
+        self.memory.copy_from(0, &self.memory, self.head..self.tail);
+        (self.head, self.tail) = (0, self.available());
+
+        let end = if self.bulk > 0 {
+            self.tail + PEEK
+        } else {
+            CAPACITY
+        };
+        let room = self.memory.slice(self.tail..end);
+        match &self.body {
+            Some(Body {
+                padding: 0,
+                len: len @ LARGE_PAYLOAD..,
+                done,
+                sink: Some(sink),
+                ..
+            }) if done < len => {
+                self.direct = len - done;
+                receive(&[sink.slice(*done..*len), room]);
+            }
+            _ => {
+                self.direct = 0;
+                receive(&[room]);
+            }
+        }
+    }
+
+    /// Notes that so many bytes have arrived in that room.
+    pub(super) fn filled(&mut self, bytes: usize) {
+        let direct = bytes.min(self.direct);
+        if let Some(body) = &mut self.body {
+            body.done += direct;
+        }
+        self.tail += bytes - direct;
+        self.starved = false;
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.body = None;
+    }
+
+    fn available(&self) -> usize {
+        self.tail - self.head
+    }
+
+    fn peek<const N: usize>(&self) -> Option<[u8; N]> {
+        (self.available() >= N).then(|| {
+            let mut bytes = [0; N];
+            self.memory.read(self.head, &mut bytes);
+            bytes
+        })
+    }
+}

@@ -1,0 +1,94 @@
+//! Gathers PDUs into batches for `sendmsg`, with their payloads left where they are.
+
+use std::collections::VecDeque;
+use std::io;
+
+use crate::counters::Meter;
+use crate::memory::{Region, Span};
+use crate::port::MAX_SEGMENTS;
+use crate::wire::pdu::{DIGEST_SIZE, Digests, MAX_HEADER_SIZE, Pdu};
+
+/// Room for one batch's headers and digests.
+const CAPACITY: usize = 32 * 1024;
+
+pub(super) struct Outbox {
+    backlog: VecDeque<(Pdu, Option<Span>)>,
+    headers: Span,
+    /// What is left of the batch that is being sent.
+    segments: Vec<Span>,
+}
+
+impl Outbox {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self {
+            backlog: VecDeque::with_capacity(MAX_SEGMENTS),
+            headers: Region::anonymous(CAPACITY)?.span(0..CAPACITY),
+            segments: Vec::with_capacity(MAX_SEGMENTS),
+        })
+    }
+
+    pub(super) fn push(&mut self, pdu: Pdu, payload: Option<Span>) {
+        self.backlog
+            .push_back((pdu, payload.filter(|payload| !payload.is_empty())));
+    }
+
+    /// What to send now: the rest of the present batch, or else a new one.
+    pub(super) fn batch(&mut self, digests: Digests, meter: &Meter) -> &[Span] {
+        if self.segments.is_empty() && !self.backlog.is_empty() {
+            self.gather(digests, meter);
+        }
+        &self.segments
+    }
+
+    fn gather(&mut self, digests: Digests, meter: &Meter) {
+        // Everything between two payloads becomes one segment, `headers[start..end]`.
+        let (mut start, mut end) = (0, 0);
+        let mut header = [0; MAX_HEADER_SIZE];
+        while self.segments.len() + 3 <= MAX_SEGMENTS
+            && end + MAX_HEADER_SIZE + DIGEST_SIZE <= CAPACITY
+            && let Some((pdu, payload)) = self.backlog.pop_front()
+        {
+            let len = payload.as_ref().map_or(0, Span::len);
+            let len = u32::try_from(len).expect("a payload within the transfer limit");
+            let written = pdu.encode(digests, len, &mut header);
+            self.headers.write(end, &header[..written]);
+            end += written;
+            if let Some(payload) = payload {
+                self.segments.push(self.headers.slice(start..end));
+                start = end;
+                if pdu.has_data_digest(digests, len) {
+                    self.headers.write(end, &payload.crc32c().to_le_bytes());
+                    end += DIGEST_SIZE;
+                }
+                self.segments.push(payload);
+            }
+            meter.pdus.bump();
+        }
+        if start < end {
+            self.segments.push(self.headers.slice(start..end));
+        }
+    }
+
+    /// Notes that the socket has taken so many bytes of the batch.
+    pub(super) fn sent(&mut self, mut bytes: usize) {
+        self.segments.retain_mut(|segment| {
+            let taken = bytes.min(segment.len());
+            bytes -= taken;
+            segment.narrow(taken..segment.len());
+            !segment.is_empty()
+        });
+    }
+
+    pub(super) fn backlog(&self) -> usize {
+        self.backlog.len()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.backlog.is_empty() && self.segments.is_empty()
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.backlog.clear();
+        self.segments.clear();
+    }
+}

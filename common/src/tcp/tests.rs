@@ -1,0 +1,101 @@
+//! Joins an outbox to an inbox through a stream that is cut at random.
+
+use super::*;
+use crate::memory::Region;
+use crate::wire::CommandId;
+
+fn span_of(bytes: &[u8]) -> Span {
+    let span = Region::anonymous(bytes.len()).unwrap().span(0..bytes.len());
+    span.write(0, bytes);
+    span
+}
+
+fn data_pdu(command: u16) -> Pdu {
+    Pdu::C2hData {
+        command: CommandId(command),
+        offset: 0,
+        last: true,
+        success: false,
+    }
+}
+
+fn frame(payloads: &[Vec<u8>], digests: Digests, rng: &mut fastrand::Rng) -> Vec<u8> {
+    let mut outbox = Outbox::new().unwrap();
+    for (command, payload) in (0..).zip(payloads) {
+        outbox.push(data_pdu(command), Some(span_of(payload)));
+    }
+    let mut stream = Vec::new();
+    while !outbox.is_empty() {
+        let batch = outbox.batch(digests, &Meter::default());
+        let bytes = batch.iter().map(Span::to_vec).collect::<Vec<_>>().concat();
+        let taken = rng.usize(1..=bytes.len());
+        stream.extend(&bytes[..taken]);
+        outbox.sent(taken);
+    }
+    stream
+}
+
+/// Each payload, or `None` for one that was damaged.
+fn unframe(mut stream: &[u8], digests: Digests, rng: &mut fastrand::Rng) -> Vec<Option<Vec<u8>>> {
+    let (mut inbox, mut sink, mut payloads) = (Inbox::new().unwrap(), None, Vec::new());
+    loop {
+        match inbox.pull(digests, &Meter::default()).unwrap() {
+            Some(Arrival::Header { pdu, payload }) => {
+                assert_eq!(pdu, data_pdu(payloads.len().try_into().unwrap()));
+                inbox.receive_into(sink.insert(span_of(&vec![0; payload])).clone());
+            }
+            Some(Arrival::Payload { intact }) => {
+                payloads.push(sink.take().filter(|_| intact).as_ref().map(Span::to_vec));
+            }
+            None if stream.is_empty() => return payloads,
+            None => {
+                let most = [3, 5000, 400_000][rng.usize(..3)];
+                let (limit, mut filled) = (rng.usize(1..=most).min(stream.len()), 0);
+                inbox.with_room(|room| {
+                    for span in room {
+                        let count = span.len().min(limit - filled);
+                        span.write(0, &stream[filled..filled + count]);
+                        filled += count;
+                    }
+                });
+                inbox.filled(filled);
+                stream = &stream[filled..];
+            }
+        }
+    }
+}
+
+#[test]
+fn payloads_survive_any_cutting() {
+    for seed in 0..20 {
+        let rng = &mut fastrand::Rng::with_seed(seed);
+        let digests = Digests {
+            header: rng.bool(),
+            data: rng.bool(),
+        };
+        let payloads: Vec<Vec<u8>> = (0..150)
+            .map(|_| {
+                let most = [8, 4096, 4096, 60_000][rng.usize(..4)];
+                let mut payload = vec![0; rng.usize(1..=most)];
+                rng.fill(&mut payload);
+                payload
+            })
+            .collect();
+        let received = unframe(&frame(&payloads, digests, rng), digests, rng);
+        assert!(
+            received.into_iter().eq(payloads.into_iter().map(Some)),
+            "seed {seed}"
+        );
+    }
+}
+
+#[test]
+fn a_flipped_bit_spoils_only_its_own_payload() {
+    let rng = &mut fastrand::Rng::with_seed(1);
+    let mut stream = frame(&[vec![1; 100], vec![2; 100]], Digests::BOTH, rng);
+    stream[50] ^= 4;
+    assert_eq!(
+        unframe(&stream, Digests::BOTH, rng),
+        [None, Some(vec![2; 100])]
+    );
+}
