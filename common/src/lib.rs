@@ -3,6 +3,7 @@
 //!
 //! This crate is internal, and promises no stable interface.
 
+pub mod auth;
 pub mod counters;
 pub mod memory;
 pub mod nqn;

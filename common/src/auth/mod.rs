@@ -1,0 +1,35 @@
+//! NVMe's in-band authentication, DH-HMAC-CHAP, for both roles and without I/O.
+//!
+//! Each queue authenticates on its own after Connect, in Authentication Send and Receive
+//! commands. The host's [`Supplicant`] and the controller's [`Authenticator`] exchange:
+//!
+//! | Host | Controller |
+//! |---|---|
+//! | Negotiate: the hashes and groups that it knows | Challenge: its choice, a nonce, its public value |
+//! | Reply: its proof, its public value, perhaps a nonce | Success1: its own proof, if there was a nonce |
+//! | Success2, if it asked for that proof | |
+//!
+//! Either may send a failure message instead. This proves who is at the other end when a queue
+//! starts. It neither encrypts nor signs what follows.
+
+mod authenticator;
+mod dh;
+mod error;
+mod hash;
+mod message;
+mod primes;
+mod secret;
+mod supplicant;
+#[cfg(test)]
+mod tests;
+mod transaction;
+
+pub use authenticator::{Authenticator, Outcome};
+pub use error::{AuthError, Explanation};
+pub use secret::{Secret, SecretError};
+pub use supplicant::{Step, Supplicant};
+
+/// Fills `bytes` from the kernel's generator.
+fn fill_random(bytes: &mut [u8]) {
+    getrandom::fill(bytes).expect("getrandom(2) cannot fail on a kernel that has io_uring");
+}
