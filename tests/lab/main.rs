@@ -1,1 +1,7 @@
 //! End-to-end tests on real verbs and against Linux's NVMe drivers. `tools/test --lab` runs them.
+
+mod bad_input;
+mod fast_path;
+mod linux_host;
+mod mount;
+mod nvmet;

@@ -1,1 +1,8 @@
 //! End-to-end tests that run on this machine, over TCP. They need root, for loop devices and mounts.
+
+mod bad_input;
+mod commands;
+mod discovery;
+mod malformed;
+mod mount;
+mod stream;

@@ -1,6 +1,10 @@
 //! Tests that hold on both transports. Each is a function of the [`Transport`](crate::Transport),
 //! which `tests/native` runs over TCP and `tests/lab` over RDMA.
 
+pub mod file;
+pub mod mount;
+pub mod refusals;
+
 /// Makes a test of each named scenario: `scenarios!(Tcp, mount: first, second);`
 #[macro_export]
 macro_rules! scenarios {

@@ -1,0 +1,52 @@
+//! What an I/O costs over RDMA, in counts that carry over to real hardware.
+
+use farblock_tests::Transport::Rdma;
+use farblock_tests::{Counters, Sandbox, Target};
+
+/// More than the admin commands of connecting, keeping alive and leaving.
+const ADMIN: u64 = 100;
+
+/// The initiator's counters and the target's, for one run of `bench`.
+fn run(sandbox: &Sandbox, target: &Target, job: &str) -> (Counters, Counters) {
+    let before = target.counters();
+    let report = sandbox.bench(&target.url(), &format!("{job} --runtime 2"));
+    (Counters::of(&report), target.counters().since(&before))
+}
+
+fn costs_the_least(backend: &str) {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(Rdma, &format!("disk.img --size 8M --backend {backend}"));
+
+    let (host, served) = run(&sandbox, &target, "--rw randread --bs 4k --iodepth 32");
+    let (reads, requests) = (host.get("commands"), host.get("work_requests"));
+    let both = format!("{host:?} {served:?}");
+    assert!(reads > 2 * ADMIN, "too few to tell: {both}");
+    assert_eq!(host.get("immediate_completions"), reads, "{both}");
+    assert!(host.get("signaled") * 8 <= requests, "{both}");
+    assert!(host.get("doorbells") * 2 <= requests, "{both}");
+    assert!(
+        (reads..reads + ADMIN).contains(&served.get("work_requests")),
+        "{both}"
+    );
+    assert_eq!(served.get("bytes_copied"), 0, "{both}");
+
+    let large_writes = "--rw write --bs 128k --iodepth 4 --destroy-data --no-extensions";
+    let (host, served) = run(&sandbox, &target, large_writes);
+    let both = format!("{host:?} {served:?}");
+    assert_eq!(host.get("immediate_completions"), 0, "{both}");
+    assert!(
+        (1..=served.get("rdma_reads")).contains(&host.get("commands")),
+        "{both}"
+    );
+    assert_eq!(served.get("bytes_copied"), 0, "{both}");
+}
+
+#[test]
+fn a_read_is_one_request_and_no_copy_on_uring() {
+    costs_the_least("uring");
+}
+
+#[test]
+fn a_read_is_one_request_and_no_copy_on_mmap() {
+    costs_the_least("mmap");
+}

@@ -1,0 +1,29 @@
+//! The mount over RDMA.
+
+use farblock_tests::{Transport, scenarios};
+
+scenarios!(Rdma, mount:
+    fio_verifies_on_uring,
+    fio_verifies_on_uring_without_extensions,
+    fio_verifies_on_mmap,
+    fio_verifies_on_mmap_without_extensions,
+    every_command_works_with_checksums,
+    every_command_works_on_a_block_device,
+    a_file_system_outlasts_both_ends,
+    hosts_and_volumes_work_side_by_side,
+    queues_of_any_size_run_saturated,
+    no_wake_up_is_lost,
+    an_ordinary_user_runs_both_ends,
+);
+
+scenarios!(Rdma, file:
+    unaligned_io_matches_a_model,
+    writers_share_a_block,
+    a_read_only_image_is_padded_and_shared,
+);
+
+/// It is here because only the lab is sure to let an ordinary user open `/dev/fuse`.
+#[test]
+fn an_ordinary_user_runs_both_ends_over_tcp() {
+    scenarios::mount::an_ordinary_user_runs_both_ends(Transport::Tcp);
+}

@@ -1,0 +1,92 @@
+//! Our initiator mounts Linux's NVMe target.
+
+use farblock_tests::Transport::{self, Rdma, Tcp};
+use farblock_tests::fio::{self, Job};
+use farblock_tests::linux::{KernelLog, Nvmet};
+use farblock_tests::scenarios::mount::{exercise, saturate};
+use farblock_tests::scenarios::refusals::mount_is_refused;
+use farblock_tests::{KIB, MIB, Sandbox};
+
+fn every_command_works(transport: Transport, options: &str) {
+    let (sandbox, mut log) = (Sandbox::new(), KernelLog::watch());
+    // nvmet cannot zero a range of a file on tmpfs.
+    let _store = sandbox.ext4("store", "16M");
+    sandbox.sh("truncate -s 4M store/disk.img");
+    let device = sandbox.loop_device("store/disk.img");
+    let nvmet = Nvmet::new(&sandbox, transport);
+    nvmet.add_namespace(device.path());
+    nvmet.listen();
+
+    let mount = sandbox.mount(nvmet.url(), options);
+    exercise(&sandbox, &mount.file(), "store/disk.img");
+    assert_eq!(mount.counters().get("reconnects"), 0);
+    mount.unmount();
+    log.assert_quiet(&[]);
+}
+
+#[test]
+fn every_command_works_over_rdma() {
+    every_command_works(Rdma, "");
+}
+
+#[test]
+fn every_command_works_over_tcp() {
+    every_command_works(Tcp, "");
+}
+
+#[test]
+fn every_command_works_over_tcp_with_digests() {
+    every_command_works(Tcp, "--checksums");
+}
+
+#[test]
+fn queues_of_any_size_run_saturated() {
+    let sandbox = Sandbox::new();
+    sandbox.sh("truncate -s 8M disk.img");
+    let device = sandbox.loop_device("disk.img");
+    for transport in [Rdma, Tcp] {
+        for (theirs, ours) in [(16, 1024), (1024, 16), (1024, 1024), (16, 16)] {
+            let nvmet = Nvmet::new(&sandbox, transport);
+            nvmet.add_namespace(device.path());
+            nvmet.set_port("param_max_queue_size", &theirs.to_string());
+            nvmet.listen();
+            let mount = sandbox.mount(
+                nvmet.url(),
+                &format!("--nr-io-queues 1 --queue-size {ours}"),
+            );
+            saturate(&sandbox, &mount.file());
+            assert_eq!(mount.counters().get("reconnects"), 0);
+        }
+    }
+}
+
+/// One queue, no data in capsules, two namespaces, large blocks, and a limit on transfers.
+#[test]
+fn a_targets_limits_are_obeyed() {
+    let sandbox = Sandbox::new();
+    sandbox.sh("truncate -s 1M first.img; truncate -s 4M second.img");
+    let devices =
+        ["first.img", "--sector-size 4096 second.img"].map(|file| sandbox.loop_device(file));
+    let nvmet = Nvmet::new(&sandbox, Rdma);
+    devices
+        .iter()
+        .for_each(|device| nvmet.add_namespace(device.path()));
+    nvmet.set("attr_qid_max", "1");
+    nvmet.set_port("param_inline_data_size", "0");
+    nvmet.listen();
+
+    let (base, _) = nvmet.url().rsplit_once('/').unwrap();
+    assert!(
+        sandbox
+            .sh(&format!("farblock discover {base}"))
+            .contains("disk")
+    );
+    mount_is_refused(&sandbox, &format!("{base} --checksums"), &["checksums"]);
+
+    let mount = sandbox.mount(base, "--nr-io-queues 4");
+    let sizes = sandbox.sh(&format!("cd {}; stat -c '%n %s' *", mount.dir()));
+    assert_eq!(sizes, format!("disk {MIB}\ndisk.2 {}\n", 4 * MIB));
+    let jobs = [Job::new(4 * MIB, 1).size(4 * MIB), Job::new(KIB, 16)];
+    fio::verify(&sandbox, &format!("{}.2", mount.file()), &jobs);
+    sandbox.sh(&format!("cmp -n 1M {} /dev/zero", mount.file()));
+}

@@ -1,0 +1,299 @@
+//! Data goes through a mount to the image and back, whatever the backend and the options.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, FileTypeExt};
+
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::fio::{self, Job};
+use crate::{
+    KIB, MIB, NOBODY, Sandbox, Transport, assert_same, in_lab, noise, read_at, wait_until, within,
+};
+
+/// Puts every kind of I/O command through `volume`, a mounted file or a disk of at least 4 MiB, and
+/// checks it against its image.
+#[track_caller]
+pub fn exercise(sandbox: &Sandbox, volume: &str, image: &str) {
+    let flushed = Job::new(4 * KIB, 32).with("--fsync=16");
+    let written_through = Job::new(256 * KIB, 4).offset(MIB).with("--sync=1");
+    fio::verify(sandbox, volume, &[flushed, written_through]);
+    zero_and_compare(sandbox, volume, image);
+}
+
+/// Zeroes three ranges in three ways, writes into one again, and compares the volume with its image.
+#[track_caller]
+fn zero_and_compare(sandbox: &Sandbox, volume: &str, image: &str) {
+    const PART: u64 = 64 * KIB;
+    let (sandbox, volume) = (sandbox.clone(), sandbox.path(volume));
+    let image = sandbox.path(image);
+    within("discards and zeroing", move || {
+        let open = || {
+            File::options()
+                .read(true)
+                .write(true)
+                .open(&volume)
+                .unwrap()
+        };
+        let file = open();
+        let mut parts: Vec<_> = (0..7).map(|seed| noise(seed, PART)).collect();
+        file.write_all_at(&parts.concat(), 0).unwrap();
+        file.sync_all().unwrap();
+
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fallocate(&file, punch, PART, PART).unwrap();
+        fallocate(&file, FallocateFlags::ZERO_RANGE, 3 * PART, PART).unwrap();
+        if file.metadata().unwrap().file_type().is_block_device() {
+            // On a disk, punching a hole is Write Zeroes too.
+            sandbox.sh(&format!(
+                "blkdiscard -f -o {} -l {} {}",
+                4 * PART,
+                2 * PART,
+                volume.display()
+            ));
+        } else {
+            fallocate(&file, punch, 4 * PART, 2 * PART).unwrap();
+        }
+        for part in [1, 3, 4] {
+            parts[part].fill(0);
+        }
+        parts[5] = noise(100, PART);
+        file.write_all_at(&parts[5], 5 * PART).unwrap();
+        file.sync_all().unwrap();
+        // A disk's page cache goes with its last descriptor.
+        drop(file);
+
+        let image = fs::read(image).unwrap();
+        let shown = read_at(&open(), 0, image.len() as u64);
+        let expected = parts.concat();
+        assert_same(&shown[..expected.len()], &expected);
+        assert_same(&image, &shown);
+    });
+}
+
+/// Every block size at every depth with one writer and with four, all within 16 MiB.
+fn every_shape() -> Vec<Job> {
+    let (blocks, most): (&[u64], _) = if in_lab() {
+        (&[512, 36 * KIB, 4 * MIB], MIB)
+    } else {
+        (&[512, 4 * KIB, 12800, 128 * KIB, MIB, 4 * MIB], 4 * MIB)
+    };
+    let mut jobs = Vec::new();
+    for &block in blocks {
+        for (depth, writers) in [(1, 1), (1, 4), (128, 1), (128, 4)] {
+            let count = (most / block).clamp(1, depth + 8);
+            jobs.push(Job::new(block, depth).writers(writers).size(count * block));
+        }
+    }
+    jobs
+}
+
+fn fio_verifies(transport: Transport, backend: &str, options: &str) {
+    let sandbox = Sandbox::new();
+    let _store = match backend {
+        "mmap" => sandbox.tmpfs("store", "32M"),
+        _ => sandbox.ext4("store", "64M"),
+    };
+    let target = sandbox.serve(
+        transport,
+        &format!("store/disk.img --size 16M --backend {backend}"),
+    );
+    let mount = sandbox.mount(&target.url(), options);
+    fio::verify(&sandbox, &mount.file(), &every_shape());
+    zero_and_compare(&sandbox, &mount.file(), "store/disk.img");
+
+    let counters = mount.counters();
+    let immediate = transport == Transport::Rdma && options.is_empty();
+    assert_eq!(
+        counters.get("immediate_completions") > 0,
+        immediate,
+        "{counters:?}"
+    );
+    assert_eq!(
+        counters.get("errors") + counters.get("reconnects"),
+        0,
+        "{counters:?}"
+    );
+    mount.unmount();
+}
+
+/// The `uring` backend, on ext4.
+pub fn fio_verifies_on_uring(transport: Transport) {
+    fio_verifies(transport, "uring", "");
+}
+
+/// The same in pure NVMe over Fabrics.
+pub fn fio_verifies_on_uring_without_extensions(transport: Transport) {
+    fio_verifies(transport, "uring", "--no-extensions");
+}
+
+/// The `mmap` backend, on tmpfs.
+pub fn fio_verifies_on_mmap(transport: Transport) {
+    fio_verifies(transport, "mmap", "");
+}
+
+/// The same in pure NVMe over Fabrics.
+pub fn fio_verifies_on_mmap_without_extensions(transport: Transport) {
+    fio_verifies(transport, "mmap", "--no-extensions");
+}
+
+/// Checksums, on both backends, raise no false alarm.
+pub fn every_command_works_with_checksums(transport: Transport) {
+    let sandbox = Sandbox::new();
+    let _store = sandbox.tmpfs("store", "16M");
+    for backend in ["uring", "mmap"] {
+        let image = format!("store/{backend}.img");
+        let target = sandbox.serve(transport, &format!("{image} --size 4M --backend {backend}"));
+        let mount = sandbox.mount(&target.url(), "--checksums");
+        exercise(&sandbox, &mount.file(), &image);
+        assert_eq!(mount.counters().get("checksum_errors"), 0);
+        assert_eq!(target.counters().get("checksum_errors"), 0);
+    }
+}
+
+/// A block device with large sectors is a volume like any other.
+pub fn every_command_works_on_a_block_device(transport: Transport) {
+    let sandbox = Sandbox::new();
+    sandbox.sh("truncate -s 4M backing");
+    let device = sandbox.loop_device("--sector-size 4096 backing");
+    let target = sandbox.serve(transport, &format!("disk={}", device.path()));
+    let mount = sandbox.mount(&target.url(), "");
+    exercise(&sandbox, &mount.file(), "backing");
+    mount.unmount();
+}
+
+/// ext4 on the mounted file is sound and whole after a trim and a restart of both ends.
+pub fn a_file_system_outlasts_both_ends(transport: Transport) {
+    let sandbox = Sandbox::new();
+    for seed in 0..30 {
+        let dir = sandbox.path(format!("tree/{}/{}", seed % 3, seed % 5));
+        fs::create_dir_all(&dir).unwrap();
+        fs::write(dir.join(seed.to_string()), noise(seed, seed.pow(3) * 7)).unwrap();
+    }
+    let allocated = || -> u64 {
+        sandbox
+            .sh("du -k disk.img | cut -f1")
+            .trim()
+            .parse()
+            .unwrap()
+    };
+
+    let mut target = sandbox.serve(transport, "disk.img --size 32M --backend uring");
+    let mount = sandbox.mount(&target.url(), "");
+    sandbox.sh(&format!("mkfs.ext4 -q -b 4096 {}", mount.file()));
+    let inner = sandbox.mount_file_system(&format!("-o loop {}", mount.file()), "inner");
+    sandbox.sh("cp -a tree inner; head -c 2M /dev/zero >inner/litter; sync -f inner");
+    let littered = allocated();
+    sandbox.sh("rm inner/litter; sync -f inner; fstrim inner");
+    assert!(
+        allocated() < littered - 1024,
+        "the trim did not reach the image"
+    );
+    inner.unmount();
+    wait_until("the loop device to let go", || {
+        sandbox
+            .sh(&format!("losetup -j {}", mount.file()))
+            .is_empty()
+    });
+    mount.unmount();
+    target.stop();
+
+    target.restart();
+    let mount = sandbox.mount(&target.url(), "");
+    sandbox.sh(&format!("e2fsck -fn {}", mount.file()));
+    let _inner = sandbox.mount_file_system(&format!("-o loop,ro {}", mount.file()), "inner");
+    sandbox.sh("diff -r tree inner/tree");
+}
+
+/// Two volumes of one target, one of them used by two hosts at once, keep their data apart.
+pub fn hosts_and_volumes_work_side_by_side(transport: Transport) {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(
+        transport,
+        "first.img second.img --size 2M --shared --threads 2",
+    );
+    let uses = [
+        ("first", "one", 0),
+        ("first", "other", MIB),
+        ("second", "one", 0),
+    ];
+    let mounts = uses.map(|(volume, host, offset)| {
+        let options = format!("--hostnqn nqn.2026-12.io.farblock:{host} --nr-io-queues 3");
+        (
+            sandbox.mount(&target.url_with(&format!("/{volume}")), &options),
+            offset,
+        )
+    });
+    std::thread::scope(|scope| {
+        for (seed, (mount, offset)) in (0..).zip(&mounts) {
+            let offset = *offset;
+            scope.spawn(move || {
+                mount.with_file(move |file| file.write_all_at(&noise(seed, MIB), offset).unwrap())
+            });
+        }
+    });
+    let first = [noise(0, MIB), noise(1, MIB)].concat();
+    assert_same(
+        &mounts[0].0.with_file(|file| read_at(file, 0, 2 * MIB)),
+        &first,
+    );
+    assert_same(&fs::read(sandbox.path("first.img")).unwrap(), &first);
+    assert_same(
+        &read_at(&File::open(sandbox.path("second.img")).unwrap(), 0, MIB),
+        &noise(2, MIB),
+    );
+}
+
+/// A queue of any size keeps working with far more I/O waiting than it has room for.
+pub fn queues_of_any_size_run_saturated(transport: Transport) {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(transport, "disk.img --size 8M");
+    for size in [16, 1024] {
+        let mount = sandbox.mount(
+            &target.url(),
+            &format!("--nr-io-queues 1 --queue-size {size}"),
+        );
+        saturate(&sandbox, &mount.file());
+        assert_eq!(mount.counters().get("reconnects"), 0);
+        mount.unmount();
+    }
+}
+
+/// Offers a volume of 8 MiB more commands than the largest queue holds, then many that need a
+/// second round trip.
+#[track_caller]
+pub fn saturate(sandbox: &Sandbox, volume: &str) {
+    let many = Job::new(512, 1280).size(1536 * 512);
+    fio::verify(sandbox, volume, &[many, Job::new(32 * KIB, 64)]);
+}
+
+/// With polling off, every I/O runs the race between arming a queue and its next completion.
+pub fn no_wake_up_is_lost(transport: Transport) {
+    const IOS: u64 = 20_000;
+    let sandbox = Sandbox::new().with_env("FARBLOCK_POLL_US", "0");
+    let target = sandbox.serve(transport, "disk.img --size 8M");
+    // A keep-alive would rescue a sleeper.
+    let mount = sandbox.mount(&target.url(), "--keep-alive-tmo 3600");
+    fio::verify(
+        &sandbox,
+        &mount.file(),
+        &[Job::new(512, 1).size(IOS / 2 * 512)],
+    );
+    for counters in [target.counters(), mount.counters()] {
+        assert!(counters.get("commands") >= IOS, "{counters:?}");
+        assert!(counters.get("sleeps") >= IOS / 4, "{counters:?}");
+    }
+}
+
+/// Neither end needs root, and the two together fit in the usual 8 MiB of locked memory.
+pub fn an_ordinary_user_runs_both_ends(transport: Transport) {
+    let sandbox = Sandbox::new().as_user(NOBODY);
+    // Too large to be registered whole, although it is in memory and allocated.
+    let target = sandbox.serve(transport, "disk.img --size 32M --preallocate");
+    let mount = sandbox.mount(&target.url(), "");
+    fio::verify(
+        &sandbox,
+        &mount.file(),
+        &[Job::new(4 * KIB, 128), Job::new(4 * MIB, 2).size(8 * MIB)],
+    );
+    mount.unmount();
+}
