@@ -17,3 +17,14 @@ pub mod tcp;
 pub mod units;
 pub mod url;
 pub mod wire;
+
+/// Makes a property test run the same cases every time.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -141,3 +141,53 @@ impl fmt::Debug for Nqn {
         fmt::Debug::fmt(&self.0, f)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_checked() {
+        assert_eq!(
+            "\u{FEFF}nqn.x\r\n".parse::<Nqn>().unwrap().as_str(),
+            "nqn.x"
+        );
+        assert!(Nqn::new(&"n".repeat(223)).is_ok());
+        assert_eq!(Nqn::new(&"n".repeat(224)), Err(NqnError::TooLong(224)));
+        assert_eq!(" ".parse::<Nqn>(), Err(NqnError::Empty));
+        for name in [
+            &b"a\nb"[..],
+            b"a\x1b[2J",
+            b"a\0",
+            b"\xFF",
+            "a\u{202E}b".as_bytes(),
+            "\u{9B}".as_bytes(),
+        ] {
+            assert_eq!(Nqn::from_bytes(name), Err(NqnError::Unprintable));
+        }
+    }
+
+    #[test]
+    fn standard_names_have_their_forms() {
+        assert_eq!(
+            Nqn::for_volume("box", "disk").unwrap().as_str(),
+            "nqn.2026-12.io.farblock:box:disk"
+        );
+        assert_eq!(Nqn::for_uuid(Uuid::max()).uuid(), Some(Uuid::max()));
+        assert!(Nqn::discovery().is_discovery());
+    }
+
+    #[test]
+    fn a_short_name_stays_in_its_directory() {
+        for (name, short) in [
+            ("nqn.x:box:disk", "disk"),
+            ("test", "test"),
+            ("a:b:", "b"),
+            ("a:..", "__"),
+            ("a:../b", ".._b"),
+            (":", "volume"),
+        ] {
+            assert_eq!(Nqn::new(name).unwrap().short_name(), short);
+        }
+    }
+}

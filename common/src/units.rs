@@ -100,3 +100,80 @@ fn decimal(hundredths: u128) -> String {
     let text = format!("{}.{:02}", hundredths / 100, hundredths % 100);
     text.trim_end_matches('0').trim_end_matches('.').into()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn every_size_suffix_is_binary() {
+        for text in [
+            "1G",
+            "1g",
+            "1GB",
+            "1GiB",
+            "1Gi",
+            " 1 gib ",
+            "1024M",
+            "1_073_741_824",
+            "1073741824B",
+        ] {
+            assert_eq!(parse_size(text), Ok(1 << 30), "{text}");
+        }
+        assert_eq!(parse_size("1.5T"), Ok(3 << 39));
+        assert_eq!(parse_size(".1k"), Ok(102));
+        assert_eq!(parse_size("18446744073709551615"), Ok(u64::MAX));
+    }
+
+    #[test]
+    fn nonsense_is_no_size() {
+        for text in [
+            "", "G", ".", "-1", "1.2.3", "1,5G", "1X", "1Gbit", "1kmg", "1e9", "1é",
+        ] {
+            assert_eq!(parse_size(text), Err(UnitError::Size(text.into())));
+        }
+        for text in ["16E", &"9".repeat(60)] {
+            assert_eq!(parse_size(text), Err(UnitError::TooLarge(text.into())));
+        }
+    }
+
+    #[test]
+    fn a_bare_duration_is_in_seconds() {
+        for (text, millis) in [
+            ("30", 30_000),
+            ("0.25", 250),
+            ("500ms", 500),
+            ("1.5 MIN", 90_000),
+            ("1h", 3_600_000),
+        ] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)));
+        }
+        assert_eq!(
+            parse_duration("soon"),
+            Err(UnitError::Duration("soon".into()))
+        );
+    }
+
+    #[test]
+    fn values_are_shown_in_their_largest_unit() {
+        let sizes = [0, 1000, 1 << 30, 3 << 39, u64::MAX].map(format_size);
+        assert_eq!(sizes, ["0 B", "1000 B", "1 GiB", "1.5 TiB", "15.99 EiB"]);
+        let durations = [0, 20, 250_000, 1_500_000, 600_000_000].map(Duration::from_micros);
+        assert_eq!(
+            durations.map(format_duration),
+            ["0 s", "20 us", "250 ms", "1.5 s", "10 min"]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(1024))]
+
+        #[test]
+        fn a_shown_size_reads_back_within_a_hundredth(bits: u64, shift in 0..64u32) {
+            let size = bits >> shift;
+            prop_assert!(size - parse_size(&format_size(size)).unwrap() <= size / 100 + 1);
+        }
+    }
+}

@@ -242,3 +242,68 @@ impl From<Url> for String {
         url.to_string()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn urls_are_read_as_people_type_them() {
+        for (typed, meant) in [
+            ("RDMA://box", "rdma://box"),
+            (" nvme+tcp://box:4421/disk/\n", "tcp://box:4421/disk"),
+            ("NVMe-oF+RDMA://10.0.0.1:/", "rdma://10.0.0.1"),
+            ("tcp://[::1]:0//disk", "tcp://[::1]:0/disk"),
+            ("tcp://::1/disk", "tcp://[::1]/disk"),
+            ("tcp://[fe80::1%eth0]", "tcp://[fe80::1%eth0]"),
+            (
+                "tcp://box/nqn.2026-12.io.farblock:box:Disk",
+                "tcp://box/nqn.2026-12.io.farblock:box:Disk",
+            ),
+        ] {
+            assert_eq!(typed.parse::<Url>().unwrap().to_string(), meant);
+        }
+    }
+
+    #[test]
+    fn errors_name_the_cure() {
+        for (typed, advice) in [
+            ("box/disk", "write tcp://box/disk or rdma://box/disk"),
+            ("tcp:/box", "write tcp://box or"),
+            ("/mnt", "tcp://HOST/VOLUME"),
+            ("http://box", "\"http\" is not a transport"),
+            ("rdma:///disk", "rdma://HOST"),
+            ("tcp://:4420", "names no host"),
+            ("tcp://box:65536", "is not a port"),
+            ("tcp://box:disk", "put a slash before a volume"),
+            ("tcp://[::1", "in brackets"),
+            ("tcp://me@box", "is not a host"),
+            ("tcp://box/\x1b", "cannot be printed"),
+        ] {
+            let error = typed.parse::<Url>().unwrap_err().to_string();
+            assert!(error.contains(advice), "{typed}: {error}");
+        }
+    }
+
+    #[test]
+    fn an_address_resolves_to_itself() {
+        for address in ["127.0.0.1:1", "[::1]:4420", "[fe80::1%1]:2"] {
+            let address: SocketAddr = address.parse().unwrap();
+            let url = Url::new(Transport::Tcp, address);
+            assert_eq!(url.to_socket_addrs().unwrap().next(), Some(address));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(4096))]
+
+        #[test]
+        fn whatever_parses_survives_a_round_trip(text in r"tcp://[\[\]:/%a1. é]{0,9}") {
+            if let Ok(url) = text.parse::<Url>() {
+                prop_assert_eq!(url.to_string().parse(), Ok(url));
+            }
+        }
+    }
+}

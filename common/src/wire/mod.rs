@@ -84,6 +84,8 @@ mod properties;
 pub mod rdma_cm;
 mod sgl;
 mod status;
+#[cfg(test)]
+mod tests;
 mod text;
 
 pub use admin::{AdminCommand, AdminOpcode, Cns, FeatureId, FeatureSelect, QueueCounts};
