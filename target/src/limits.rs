@@ -1,0 +1,38 @@
+//! The limits that a target states and keeps. `docs/faults.md` lists them.
+
+use std::time::Duration;
+
+/// Connections in all. Each NVMe queue is one.
+pub const CONNECTIONS: usize = 8192;
+/// Controllers in all. A host has one for each path to each volume.
+pub const CONTROLLERS: usize = 2048;
+/// Volumes in all.
+pub const VOLUMES: usize = 1024;
+/// I/O queues of one controller.
+pub const IO_QUEUES: u16 = 64;
+/// Entries of an I/O queue.
+pub const QUEUE_ENTRIES: u16 = 1024;
+/// Entries of an admin queue.
+pub const ADMIN_ENTRIES: u16 = 128;
+/// Asynchronous Event Requests that a controller holds.
+pub const EVENT_REQUESTS: u8 = 4;
+
+/// The bytes that one command moves, where memory allows.
+pub const TRANSFER: usize = 1 << 20;
+/// The bytes that one Write Zeroes covers: 65,536 of the smallest blocks.
+pub const WRITE_ZEROES: u32 = 32 << 20;
+/// The bytes in one range of a discard.
+pub const DISCARD: u32 = 1 << 30;
+
+/// How long a connection has to connect and authenticate.
+pub const HANDSHAKE: Duration = Duration::from_secs(15);
+/// How long a peer may keep a transfer waiting without moving a byte.
+pub const STALL: Duration = Duration::from_secs(30);
+/// The keep-alive time of a discovery controller that asks for none.
+pub const DISCOVERY_KEEP_ALIVE: Duration = Duration::from_secs(120);
+/// How long an admin queue may be silent before the path under it is probed.
+pub const PROBE: Duration = Duration::from_secs(5);
+/// How long a stopping target waits for hosts to take their last responses.
+pub const FAREWELL: Duration = Duration::from_secs(2);
+/// How long it waits for its disks.
+pub const SHUTDOWN: Duration = Duration::from_secs(60);

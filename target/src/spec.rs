@@ -1,0 +1,111 @@
+//! What an operator asks of a target.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use farblock_common::auth::Secret;
+use farblock_common::nqn::Nqn;
+use farblock_common::url::Url;
+use farblock_common::wire::BlockSize;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// What holds for the whole target.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    /// Where it listens. Port 0 takes any free port.
+    pub listen: Vec<Url>,
+    /// How many threads serve I/O. By default, one for each core that memory allows.
+    pub threads: Option<NonZeroUsize>,
+    /// The IP type of service, which is RoCE's traffic class.
+    pub tos: Option<u8>,
+    /// Whether to start without an address or RDMA device that is missing, and listen once it comes.
+    pub wait_for_address: bool,
+    /// Where failed syncs are remembered.
+    pub state_directory: PathBuf,
+}
+
+/// A volume to serve.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct VolumeSpec {
+    /// Its short name.
+    pub name: String,
+    /// Its subsystem's name. By default, one made of the machine's name and the short name.
+    pub nqn: Option<Nqn>,
+    /// Its bytes.
+    pub image: ImageSpec,
+    /// Who may use it.
+    pub policy: Policy,
+    /// What hosts may do without the target's processor. It needs [`Backend::Mmap`].
+    pub one_sided: Option<OneSided>,
+}
+
+/// A file or block device, and how to use it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ImageSpec {
+    /// Where it is.
+    pub path: PathBuf,
+    /// The size that it must have, and is created with if it is missing.
+    pub size: Option<u64>,
+    /// Whether to allocate all its space at once.
+    pub preallocate: bool,
+    /// Whether nobody may write it.
+    pub read_only: bool,
+    /// How its data moves. By default, the way that suits it.
+    pub backend: Option<Backend>,
+    /// Its block size. By default 512 bytes, or the backing device's sector if that is larger.
+    pub block_size: Option<BlockSize>,
+    /// Its identity. By default, one derived from the file or device.
+    pub uuid: Option<Uuid>,
+}
+
+/// How an image's data moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    /// Through a pool of buffers and io_uring.
+    Uring,
+    /// To and from the file's own pages.
+    Mmap,
+}
+
+/// What hosts may do to a mapped volume by themselves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OneSided {
+    /// Read it.
+    Read,
+    /// Read it, and run atomics on it.
+    Atomic,
+}
+
+/// Who may use a volume. The default admits this machine's root and the target's own user.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    /// Whether several hosts may use it at once, although it is writable.
+    pub shared: bool,
+    /// Whether hosts that are not listed get in, without a secret.
+    pub any_host: bool,
+    /// The hosts that get in, each on its own terms.
+    pub hosts: Vec<HostRule>,
+}
+
+/// The terms for one host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostRule {
+    /// Its name.
+    pub nqn: Nqn,
+    /// Whether it may only read.
+    pub read_only: bool,
+    /// What it must prove that it knows.
+    pub secret: Option<Secret>,
+    /// What the target proves in turn, if the host asks. It needs `secret`.
+    pub controller_secret: Option<Secret>,
+}
+
+impl Policy {
+    /// Whether it has no allow option, and so admits only local users.
+    pub fn is_private(&self) -> bool {
+        !self.any_host && self.hosts.is_empty()
+    }
+}

@@ -1,0 +1,123 @@
+//! What a target says of itself.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use farblock_common::counters::{Counters, Histogram};
+use farblock_common::nqn::Nqn;
+use farblock_common::url::{Transport, Url};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Backend, OneSided};
+
+/// A target at one moment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TargetStatus {
+    /// Where it listens, or means to.
+    pub listeners: Vec<ListenerStatus>,
+    /// The threads that serve I/O.
+    pub threads: usize,
+    /// Its open connections, one for each queue.
+    pub connections: usize,
+    /// The bytes of its buffer pools that are leased.
+    pub buffers_in_use: usize,
+    /// Its volumes.
+    pub volumes: Vec<VolumeStatus>,
+    /// All its work since it started.
+    #[serde(flatten)]
+    pub work: Tally,
+}
+
+/// One address of a target.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListenerStatus {
+    /// The address, with the port that was bound.
+    pub url: Url,
+    /// False while the address or its device is missing.
+    pub listening: bool,
+}
+
+/// One volume.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VolumeStatus {
+    /// Its short name.
+    pub name: String,
+    /// Its subsystem's name.
+    pub nqn: Nqn,
+    /// Its identity.
+    pub uuid: Uuid,
+    /// Its image.
+    pub path: PathBuf,
+    /// Its size in bytes.
+    pub size: u64,
+    /// The bytes in a block.
+    pub block_size: u32,
+    /// Whether nobody may write it.
+    pub read_only: bool,
+    /// Whether several hosts may use it at once.
+    pub shared: bool,
+    /// Whether it is lost when the machine stops.
+    pub in_memory: bool,
+    /// How its data moves.
+    pub backend: Backend,
+    /// What hosts may do by themselves.
+    pub one_sided: Option<OneSided>,
+    /// What is wrong with it.
+    pub trouble: Option<Trouble>,
+    /// Its controllers. A host has one for each path and mount.
+    pub hosts: Vec<HostStatus>,
+    /// All work for it since it was added.
+    #[serde(flatten)]
+    pub work: Tally,
+}
+
+/// Why a volume fails commands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Trouble {
+    /// A sync failed, so flushes fail until an operator clears that.
+    FailedSync,
+    /// The image was cut short, so all I/O fails until the volume is added anew.
+    Truncated,
+}
+
+/// One controller of a volume.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HostStatus {
+    /// The name that the host gave.
+    pub nqn: Nqn,
+    /// The controller's id.
+    pub controller: u16,
+    /// How it is connected.
+    pub transport: Transport,
+    /// From where.
+    pub address: SocketAddr,
+    /// Its I/O queues.
+    pub io_queues: usize,
+    /// Whether it may only read.
+    pub read_only: bool,
+    /// Whether it proved its name.
+    pub authenticated: bool,
+    /// The extensions in force, in lower case.
+    pub extensions: Vec<String>,
+    /// All work for it.
+    #[serde(flatten)]
+    pub work: Tally,
+}
+
+/// Work done so far.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    /// How much.
+    pub counters: Counters,
+    /// How long I/O took, from a command's arrival to its response.
+    pub latency: Histogram,
+}
+
+impl Tally {
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.counters += other.counters;
+        self.latency += other.latency;
+    }
+}
