@@ -5,6 +5,8 @@
 
 pub mod auth;
 pub mod counters;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 pub mod memory;
 pub mod nqn;
 pub mod pace;

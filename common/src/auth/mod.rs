@@ -16,7 +16,7 @@ mod authenticator;
 mod dh;
 mod error;
 mod hash;
-mod message;
+pub(crate) mod message;
 mod primes;
 mod secret;
 mod supplicant;

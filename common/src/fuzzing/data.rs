@@ -1,0 +1,99 @@
+//! The data of commands: Connect's, Identify's, the discovery log, advertisements and ranges.
+
+use super::{assert_inert, take};
+use crate::url::Url;
+use crate::wire::extensions::{Advertisement, Extensions};
+use crate::wire::{
+    CommandSetLimits, ConnectData, DiscoveryEntry, DsmRange, IdentifyController, IdentifyNamespace,
+    NamespaceDescriptors, NamespaceList, PAGE_SIZE, Text,
+};
+
+/// Reads `input` as each kind of data, and uses all that it says.
+pub fn data(input: &[u8]) {
+    let connect: ConnectData = take(&mut { input });
+    name(&connect.subsystem);
+    name(&connect.host);
+    // Short inputs reach the fields of names and addresses too.
+    name(&take(&mut { input }));
+    discovery(take(&mut { input }));
+    discovery(packed_entry(input));
+
+    controller(&take(&mut { input }));
+    namespace(input);
+
+    let advertisement: Advertisement = take(&mut { input });
+    let start = advertisement.remote();
+    assert_eq!(start.advanced(advertisement.length.get()).key, start.key);
+
+    let count = take::<u16>(&mut { input }) % DsmRange::MAX + 1;
+    let fits = usize::from(count) * DsmRange::SIZE <= input.len();
+    let ranges = DsmRange::list(input, count).ok().map(<[_]>::len);
+    assert_eq!(ranges, fits.then_some(count.into()));
+}
+
+fn name(field: &Text<256>) {
+    assert_inert(field);
+    match field.nqn() {
+        Ok(nqn) => {
+            assert_eq!(Text::from(&nqn).nqn().as_ref(), Ok(&nqn));
+            assert_inert(&nqn);
+            // It becomes the name of a file in a mount.
+            let file = nqn.short_name();
+            assert!(!file.contains('/') && !["", ".", ".."].contains(&&*file));
+        }
+        Err(error) => assert_inert(error),
+    }
+}
+
+/// An entry made of a transport, and of a port, an address and an NQN that end in NULs.
+fn packed_entry(mut input: &[u8]) -> DiscoveryEntry {
+    let mut entry = DiscoveryEntry::default();
+    entry.transport = take(&mut input);
+    let mut fields = input.split(|&byte| byte == 0);
+    let mut field = || fields.next().unwrap_or_default();
+    entry.service = take(&mut field());
+    entry.address = take(&mut field());
+    entry.subsystem = take(&mut field());
+    entry
+}
+
+/// What `discover` prints, `mount` must understand.
+fn discovery(entry: DiscoveryEntry) {
+    if let Some(url) = entry.url() {
+        assert_inert(&url);
+        let again: Url = url.to_string().parse().expect("our own URL");
+        assert_eq!((again.host, again.port), (url.host, url.port));
+    }
+}
+
+fn controller(controller: &IdentifyController) {
+    assert_limit(controller.max_transfer());
+    assert!(controller.in_capsule() / 16 <= controller.ioccsz.get());
+    let offered = controller.offer.extensions();
+    assert!(offered.is_none_or(|offered| Extensions::all().contains(offered)));
+    assert_inert(controller.sn);
+    assert_inert(controller.mn);
+    assert_inert(controller.fr);
+    name(&controller.subnqn);
+}
+
+fn namespace(input: &[u8]) {
+    let namespace: IdentifyNamespace = take(&mut { input });
+    if let Some(size) = namespace.block_size() {
+        let blocks = namespace.nsze.get();
+        let bytes = size.to_bytes(blocks);
+        assert!(bytes.is_none_or(|bytes| size.to_blocks(bytes) == Some(blocks)));
+    }
+    assert_limit(take::<CommandSetLimits>(&mut { input }).max_write_zeroes());
+
+    let list: NamespaceList = take(&mut { input });
+    assert!(NamespaceList::from_iter(list.iter()).iter().eq(list.iter()));
+
+    let descriptors = NamespaceDescriptors::decode(input);
+    let again = NamespaceDescriptors::decode(&descriptors.encode());
+    assert_eq!(again, descriptors);
+}
+
+fn assert_limit(limit: Option<u32>) {
+    assert!(limit.is_none_or(|bytes| bytes.is_power_of_two() && bytes > PAGE_SIZE));
+}

@@ -1,0 +1,202 @@
+//! NVMe/TCP's headers, and the framing of a stream that is cut anywhere.
+
+use std::io;
+use std::task::Waker;
+use std::time::Instant;
+
+use super::{assert_inert, take};
+use crate::counters::Meter;
+use crate::memory::{Region, Span};
+use crate::port::{Completion, Descriptor, Op, Ring, Stream, Token};
+use crate::slab::Key;
+use crate::tcp::{Arrival, Channel};
+use crate::wire::pdu::{self, DIGEST_SIZE, Digests, Fault, Header, MAX_HEADER_SIZE, Pdu, crc32c};
+
+/// Enough to pass the size from which a payload is received in place.
+const MAX_PAYLOAD: usize = 40_000;
+const MAX_STREAM: usize = 250_000;
+
+/// Reads `input` as the digests in force, the sizes of receives, and then headers, each followed by
+/// a byte of options. Payloads and digests are supplied, since no fuzzer would guess them. A channel
+/// must find in that stream exactly what was put there.
+pub fn stream(mut input: &[u8]) {
+    let [digests, cuts @ ..] = take::<[u8; 4]>(&mut input);
+    let digests = Digests {
+        header: digests & 1 != 0,
+        data: digests & 2 != 0,
+    };
+    let mut script = Script {
+        digests,
+        ..Script::default()
+    };
+    while !input.is_empty() && script.bytes.len() < MAX_STREAM && script.add(&mut input) {}
+    script.play(cuts);
+}
+
+#[derive(Default)]
+struct Script {
+    digests: Digests,
+    bytes: Vec<u8>,
+    arrivals: Vec<Result<Arrival, Fault>>,
+    /// For each payload, its content if the receiver is to keep it.
+    payloads: Vec<Option<Vec<u8>>>,
+}
+
+impl Script {
+    /// Adds a PDU, and says whether another can follow.
+    fn add(&mut self, input: &mut &[u8]) -> bool {
+        let mut bytes: [u8; MAX_HEADER_SIZE] = take(&mut { *input });
+        let length = pdu::header_length(&take(&mut &bytes[..]), self.digests);
+        let bytes = &mut bytes[..length.unwrap_or(pdu::PREFIX_SIZE)];
+        *input = input.get(bytes.len()..).unwrap_or_default();
+        let options: u8 = take(input);
+        let [spoil_header, spoil_data, discard] = [1, 2, 4].map(|bit| options & bit != 0);
+
+        let stated = usize::from(bytes[usize::from(pdu::field::HEADER_LENGTH)]);
+        if length == Ok(stated + DIGEST_SIZE) {
+            let digest = crc32c(&bytes[..stated]) ^ u32::from(spoil_header);
+            bytes[stated..].copy_from_slice(&digest.to_le_bytes());
+        }
+        self.bytes.extend(&*bytes);
+        let decoded = Header::decode(bytes, self.digests);
+        self.arrivals.push(decoded.map(|header| Arrival::Header {
+            pdu: header.pdu,
+            payload: header.payload as usize,
+        }));
+        let Ok(header) = decoded.inspect_err(|fault| assert_inert(fault)) else {
+            return false;
+        };
+        self.check_header(header);
+        match header.payload as usize {
+            0 => {}
+            MAX_PAYLOAD.. => {
+                self.payloads.push(None);
+                return false;
+            }
+            _ => self.add_payload(header, spoil_data, discard),
+        }
+        true
+    }
+
+    fn check_header(&self, header: Header) {
+        let mut bytes = [0; MAX_HEADER_SIZE];
+        let length = header.pdu.encode(self.digests, header.payload, &mut bytes);
+        let again = Header::decode(&bytes[..length], self.digests).expect("our own header");
+        assert_eq!(again.payload, header.payload);
+        match (header.pdu, again.pdu) {
+            (Pdu::Command(sqe), Pdu::Command(again)) => assert_eq!(sqe.sgl(), again.sgl()),
+            (Pdu::H2cTermReq(why) | Pdu::C2hTermReq(why), _) => assert_inert(why),
+            (pdu, again) => assert_eq!(pdu, again),
+        }
+    }
+
+    fn add_payload(&mut self, header: Header, spoil: bool, discard: bool) {
+        let pattern: Vec<u8> = (0..251).collect();
+        let mut payload = pattern.repeat(header.payload as usize / pattern.len() + 1);
+        payload.truncate(header.payload as usize);
+        self.bytes.extend(vec![0xFF; header.padding.into()]);
+        self.bytes.extend(&payload);
+        if header.data_digest {
+            let digest = crc32c(&payload) ^ u32::from(spoil);
+            self.bytes.extend(digest.to_le_bytes());
+        }
+        let intact = !(header.data_digest && spoil) || discard;
+        self.arrivals.push(Ok(Arrival::Payload { intact }));
+        self.payloads.push((!discard).then_some(payload));
+    }
+
+    fn play(self, cuts: [u8; 3]) {
+        let (meter, mut socket) = (Meter::default(), Socket::default());
+        let mut channel =
+            Channel::new(Box::new(Socket::default()), 0, Key::from(0)).expect("memory");
+        channel.set_digests(self.digests);
+        let (mut unread, mut payloads) = (&self.bytes[..], self.payloads.into_iter());
+        let (mut arrivals, mut kept) = (Vec::new(), None);
+        let least = self.bytes.len() / 256;
+        let mut cuts = cuts.into_iter().cycle();
+        while arrivals.last().is_none_or(Result::is_ok) {
+            let Some(arrival) = channel.pull(&meter).transpose() else {
+                if unread.is_empty() {
+                    break;
+                }
+                channel.flush(&mut socket, &meter);
+                let cut = 1 + least + cuts.next().map_or(0, usize::from).pow(2);
+                let (token, bytes) = socket.deliver(&mut unread, cut);
+                channel.completed(token.detail, Ok(bytes)).expect("bytes");
+                continue;
+            };
+            if let Ok(Arrival::Header { payload: 1.., .. }) = arrival {
+                kept = payloads.next().flatten().map(|content| {
+                    let len = content.len();
+                    let sink = Region::anonymous(len).expect("memory").span(0..len);
+                    channel.receive_into(sink.clone());
+                    (sink, content)
+                });
+            } else if let Some((sink, content)) = kept.take() {
+                assert!(sink.to_vec() == content, "a payload changed");
+            }
+            arrivals.push(arrival);
+        }
+        assert_eq!(arrivals, self.arrivals);
+    }
+}
+
+/// Just enough of a socket and a ring to hold one receive.
+#[derive(Default)]
+struct Socket(Option<(Token, Vec<Span>)>);
+
+impl Socket {
+    fn deliver(&mut self, unread: &mut &[u8], most: usize) -> (Token, usize) {
+        let (token, room) = self.0.take().expect("a starved channel receives");
+        let mut filled = 0;
+        for span in room {
+            let (bytes, rest) = unread.split_at(span.len().min(most - filled).min(unread.len()));
+            span.write(0, bytes);
+            (filled, *unread) = (filled + bytes.len(), rest);
+        }
+        (token, filled)
+    }
+}
+
+impl Stream for Socket {
+    fn descriptor(&self) -> Descriptor {
+        Descriptor(0)
+    }
+
+    fn shut_down(&self) {}
+}
+
+impl Ring for Socket {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn push(&mut self, token: Token, op: Op<'_>) {
+        let Op::Receive { into, .. } = op else {
+            unreachable!("nothing was pushed to the channel");
+        };
+        self.0 = Some((token, into.to_vec()));
+    }
+
+    fn cancel(&mut self, _: Token) {}
+
+    fn submit(&mut self) {}
+
+    fn pop(&mut self) -> Option<Completion> {
+        None
+    }
+
+    fn sleep(&mut self, _: Instant) {}
+
+    fn waker(&self) -> Waker {
+        Waker::noop().clone()
+    }
+
+    fn woken(&mut self) -> bool {
+        false
+    }
+
+    fn register(&mut self, _: &Region) -> io::Result<()> {
+        Ok(())
+    }
+}
