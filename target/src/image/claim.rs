@@ -1,0 +1,102 @@
+//! Opens or creates an image, and keeps others away from it.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Mode, OFlags, major, minor};
+use rustix::process::{Flock, FlockType, fcntl_getlk};
+
+use super::error::{Problem, cannot_be};
+
+/// A killed target's lock lasts until the kernel has finished its last writes.
+const PATIENCE: Duration = Duration::from_secs(3);
+const PAUSE: Duration = Duration::from_millis(20);
+
+/// Opens and locks an image that exists. The lock is on the descriptor that will do the I/O.
+pub(super) fn open(path: &Path, read_only: bool) -> Result<File, Problem> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match try_open(path, read_only) {
+            Err(Problem::Locked | Problem::Busy) if Instant::now() < deadline => {
+                thread::sleep(PAUSE);
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+fn try_open(path: &Path, read_only: bool) -> Result<File, Problem> {
+    let explain = |error: io::Error| match error.kind() {
+        ErrorKind::NotFound if path.is_symlink() => Problem::DanglingLink,
+        ErrorKind::NotFound => Problem::Missing,
+        ErrorKind::ResourceBusy => Problem::Busy,
+        ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem
+            if !read_only && File::open(path).is_ok() =>
+        {
+            Problem::Unwritable(error)
+        }
+        _ => cannot_be("opened")(error),
+    };
+    // Look first: opening a pipe waits, and opening some devices has effects.
+    let mut flags = match fs::metadata(path).map_err(explain)?.file_type() {
+        kind if kind.is_file() => OFlags::CLOEXEC,
+        kind if kind.is_block_device() => OFlags::CLOEXEC | OFlags::EXCL,
+        kind if kind.is_dir() => return Err(Problem::WrongKind("a directory")),
+        kind if kind.is_char_device() => return Err(Problem::WrongKind("a character device")),
+        _ => return Err(Problem::WrongKind("a pipe or a socket")),
+    };
+    flags.set(OFlags::RDWR, !read_only);
+    let file = rustix::fs::open(path, flags, Mode::empty());
+    let file = File::from(file.map_err(|errno| explain(errno.into()))?);
+    lock(&file, read_only)?;
+    Ok(file)
+}
+
+fn lock(file: &File, read_only: bool) -> Result<(), Problem> {
+    // QEMU takes record locks, which `flock` does not see. Its readers and writers take the same.
+    let everything = Flock::from(FlockType::WriteLock);
+    if !read_only && matches!(fcntl_getlk(file, &everything), Ok(Some(_))) {
+        return Err(Problem::Locked);
+    }
+    let locked = if read_only {
+        file.try_lock_shared()
+    } else {
+        file.try_lock()
+    };
+    locked.map_err(|error| match error {
+        TryLockError::WouldBlock => Problem::Locked,
+        TryLockError::Error(error) => cannot_be("locked")(error),
+    })
+}
+
+/// Creates and locks an empty image, whose name is durable.
+pub(super) fn create(path: &Path) -> Result<File, Problem> {
+    let directory = path.parent().filter(|parent| *parent != Path::new(""));
+    let directory = directory.unwrap_or(Path::new("."));
+    let found = fs::metadata(directory).map_err(|_| Problem::NoDirectory)?;
+    if holds_devices(found.dev()) {
+        return Err(Problem::AmongDevices);
+    }
+    let mut options = File::options();
+    options.read(true).write(true).create_new(true).mode(0o600);
+    let file = options.open(path).map_err(cannot_be("created"))?;
+    lock(&file, false)?;
+    // Some file systems, and directories that may not be read, cannot do it. Most that can do it
+    // with the file's first sync anyway.
+    let _ = File::open(directory).and_then(|directory| directory.sync_all());
+    Ok(file)
+}
+
+/// Whether a file system is devtmpfs, or stands in for it in a container. `statfs` calls it tmpfs.
+fn holds_devices(file_system: u64) -> bool {
+    let number = format!("{}:{}", major(file_system), minor(file_system));
+    let mounts = fs::read("/proc/self/mountinfo").unwrap_or_default();
+    String::from_utf8_lossy(&mounts).lines().any(|mount| {
+        let field = |index| mount.split(' ').nth(index).unwrap_or_default();
+        field(2) == number && (field(4) == "/dev" || mount.contains(" - devtmpfs "))
+    })
+}

@@ -1,0 +1,147 @@
+//! Remembers an image's failed syncs, outside the image and across restarts.
+//!
+//! Linux reports a failed sync once, and the next one succeeds over the lost data. An image that
+//! never had one has no record.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::error::Problem;
+use super::identity::boot_id;
+
+const FORMAT: u32 = 1;
+
+/// What is kept on disk.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    format: u32,
+    /// For whoever finds the file.
+    image: String,
+    failures: u64,
+    /// How many of them an operator has acknowledged.
+    cleared: u64,
+}
+
+/// One image's record of failed syncs.
+#[derive(Debug)]
+pub(super) struct Ledger {
+    path: PathBuf,
+    image: String,
+    first_epoch: u64,
+    failures: AtomicU64,
+    cleared: AtomicU64,
+    /// Held by whoever changes the counts and writes them down. Readers do without.
+    pen: Mutex<()>,
+}
+
+impl Ledger {
+    /// Reads the record of the image that `key` identifies, if it has one.
+    pub(super) fn open(directory: &Path, key: Uuid, image: &Path) -> Result<Self, Problem> {
+        let path = directory.join(format!("failed-sync-{key}.json"));
+        let (failures, cleared) = match read(&path) {
+            Ok(record) => (record.failures, record.cleared),
+            // We could not have written one there either.
+            Err(error) if is_out_of_reach(directory, &error) => (0, 0),
+            Err(error) => return Err(Problem::UnreadableRecord { path, error }),
+        };
+        Ok(Self {
+            path,
+            image: image.display().to_string(),
+            first_epoch: Uuid::new_v5(&key, boot_id().as_bytes()).as_u64_pair().0 >> 1 | 1,
+            failures: failures.into(),
+            cleared: cleared.into(),
+            pen: Mutex::new(()),
+        })
+    }
+
+    /// Changes whenever acknowledged writes may have been lost: at a reboot, and at a failed sync.
+    /// Never zero.
+    pub(super) fn epoch(&self) -> u64 {
+        self.first_epoch.saturating_add(self.failures.load(SeqCst))
+    }
+
+    /// Whether a sync has failed since an operator last cleared the record.
+    pub(super) fn has_failed(&self) -> bool {
+        self.failures.load(SeqCst) > self.cleared.load(SeqCst)
+    }
+
+    /// Notes a failed sync. This process remembers it even if it cannot be written down.
+    pub(super) fn record_failure(&self) -> Result<(), Problem> {
+        let _pen = self.take_pen();
+        if self.has_failed() {
+            return Ok(());
+        }
+        self.failures.fetch_add(1, SeqCst);
+        self.write(self.cleared.load(SeqCst))
+    }
+
+    /// Lets syncs succeed again. The count stays, so that the epoch never goes back.
+    pub(super) fn clear(&self) -> Result<(), Problem> {
+        let _pen = self.take_pen();
+        if self.has_failed() {
+            let failures = self.failures.load(SeqCst);
+            // Where the failure was never written down, a directory that is still unwritable must
+            // not keep the volume failed for ever.
+            self.write(failures).or_else(|problem| {
+                if self.path.exists() {
+                    Err(problem)
+                } else {
+                    Ok(())
+                }
+            })?;
+            self.cleared.store(failures, SeqCst);
+        }
+        Ok(())
+    }
+
+    fn take_pen(&self) -> MutexGuard<'_, ()> {
+        self.pen.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self, cleared: u64) -> Result<(), Problem> {
+        let record = Record {
+            format: FORMAT,
+            image: self.image.clone(),
+            failures: self.failures.load(SeqCst),
+            cleared,
+        };
+        replace(&self.path, &record).map_err(|error| Problem::UnwritableRecord {
+            path: self.path.clone(),
+            error,
+        })
+    }
+}
+
+fn is_out_of_reach(directory: &Path, error: &io::Error) -> bool {
+    error.kind() == ErrorKind::NotFound || fs::metadata(directory.join(".")).is_err()
+}
+
+fn read(path: &Path) -> io::Result<Record> {
+    let record: serde_json::Value = serde_json::from_slice(&fs::read(path)?)?;
+    if record["format"] != FORMAT {
+        return Err(io::Error::other("another version of farblock wrote it"));
+    }
+    Ok(serde_json::from_value(record)?)
+}
+
+/// A crash leaves the old record or the new one.
+fn replace(path: &Path, record: &Record) -> io::Result<()> {
+    let directory = path.parent().unwrap_or(Path::new("."));
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(directory)?;
+    let draft = path.with_extension("new");
+    let mut file = File::create(&draft)?;
+    writeln!(file, "{}", serde_json::to_string_pretty(record)?)?;
+    file.sync_all()?;
+    fs::rename(&draft, path)?;
+    File::open(directory)?.sync_all()
+}

@@ -1,0 +1,344 @@
+//! A volume's backing file or block device: a raw image, with nothing of ours inside it.
+
+mod backing;
+mod claim;
+mod error;
+mod identity;
+mod ledger;
+#[cfg(test)]
+mod tests;
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
+
+use farblock_common::memory::Region;
+use farblock_common::port::Descriptor;
+use farblock_common::wire::BlockSize;
+
+use self::backing::{Backing, Home};
+pub use self::error::ImageError;
+use self::error::{Problem, cannot_be};
+use self::identity::Identity;
+use self::ledger::Ledger;
+use crate::media::{Extent, Facts, Media};
+use crate::{Backend, ImageSpec};
+
+/// What opening an image needs to know of the target.
+#[derive(Clone, Copy, Debug)]
+pub struct Context<'a> {
+    /// Where failed syncs are remembered.
+    pub state_directory: &'a Path,
+    /// The largest image that is mapped without being asked for.
+    pub lockable: usize,
+}
+
+/// An open, locked image.
+#[derive(Debug)]
+pub struct Image {
+    path: PathBuf,
+    is_new: bool,
+    backing: Backing,
+    facts: Facts,
+    backend: Backend,
+    /// Whether all its space is allocated, and stays so when it grows.
+    allocates: bool,
+    ledger: Ledger,
+    /// Never held across a system call, so that no reader waits for a disk.
+    extent: RwLock<Extent>,
+    growing: Mutex<()>,
+    was_cut: AtomicBool,
+}
+
+impl Image {
+    /// Opens an image, or creates a missing one whose size is given. A failure leaves none behind.
+    pub fn open(spec: &ImageSpec, context: &Context<'_>) -> Result<Self, ImageError> {
+        let opened = match (claim::open(&spec.path, spec.read_only), spec.size) {
+            (Err(Problem::Missing), Some(size)) if !spec.read_only => {
+                Self::create(spec, context, size)
+            }
+            (file, _) => file.and_then(|file| Self::adopt(file, spec, context, None)),
+        };
+        opened.map_err(|problem| problem.of(&spec.path))
+    }
+
+    fn create(spec: &ImageSpec, context: &Context<'_>, size: u64) -> Result<Self, Problem> {
+        check_request(size, spec.block_size.unwrap_or(BlockSize::B512))?;
+        let file = claim::create(&spec.path)?;
+        Self::adopt(file, spec, context, Some(size))
+            .inspect_err(|_| drop(fs::remove_file(&spec.path)))
+    }
+
+    /// `new_size` is there if the file has just been created.
+    fn adopt(
+        file: fs::File,
+        spec: &ImageSpec,
+        context: &Context<'_>,
+        new_size: Option<u64>,
+    ) -> Result<Self, Problem> {
+        let backing = Backing::new(file).map_err(cannot_be("examined"))?;
+        if !spec.read_only && backing.is_write_protected() {
+            return Err(Problem::Unwritable(ErrorKind::ReadOnlyFilesystem.into()));
+        }
+        if let Some(size) = new_size {
+            backing.set_len(size)?;
+        }
+        let block_size = choose_block_size(backing.home, spec.block_size)?;
+        let stored = backing.len()?;
+        if let Some(wanted) = spec.size.filter(|&wanted| wanted != stored) {
+            let size = stored;
+            return Err(Problem::OtherSize { size, wanted });
+        }
+        let backend = choose_backend(&backing, spec, stored, context.lockable)?;
+
+        let identity = Identity::of(&backing.file).map_err(cannot_be("identified"))?;
+        let uuid = spec.uuid.unwrap_or(identity.uuid());
+        // Another --uuid must not make a failed sync go away.
+        let key = if identity.is_lasting {
+            identity.uuid()
+        } else {
+            uuid
+        };
+        let mut image = Self {
+            path: spec.path.clone(),
+            is_new: new_size.is_some(),
+            facts: Facts {
+                file: Descriptor::of(&backing.file),
+                uuid,
+                block_size,
+                read_only: spec.read_only,
+                in_memory: backing.is_in_memory(),
+                discards: backing.discards(),
+            },
+            backend,
+            allocates: (spec.preallocate || backend == Backend::Mmap)
+                && !spec.read_only
+                && !backing.is_device(),
+            backing,
+            ledger: Ledger::open(context.state_directory, key, &spec.path)?,
+            extent: RwLock::new(Extent {
+                size: 0,
+                stored: 0,
+                mapping: None,
+            }),
+            growing: Mutex::new(()),
+            was_cut: AtomicBool::new(false),
+        };
+        image.extent = RwLock::new(image.prepare(stored)?);
+        if image.is_new {
+            // Otherwise a crash could leave an empty file, which --size would then refuse.
+            image.backing.file.sync_all().map_err(cannot_be("synced"))?;
+        }
+        if !identity.is_lasting && spec.uuid.is_none() {
+            tracing::warn!(
+                image = %spec.path.display(),
+                "the device has no lasting name, so mounts will not resume after a reboot; \
+                 give it a UUID"
+            );
+        }
+        Ok(image)
+    }
+
+    /// Readies the image's first `stored` bytes for I/O.
+    fn prepare(&self, stored: u64) -> Result<Extent, Problem> {
+        let block = self.facts.block_size.bytes();
+        let size = stored.next_multiple_of(block.into());
+        if stored == 0 {
+            return Err(Problem::Empty);
+        }
+        if size != stored && !self.facts.read_only {
+            let size = stored;
+            return Err(Problem::Uneven { size, block });
+        }
+        if self.allocates {
+            self.backing.allocate(stored)?;
+        }
+        let mapping = match self.backend {
+            Backend::Mmap => Some(self.map(size)?),
+            Backend::Uring => None,
+        };
+        let is_direct = mapping.is_none() && size == stored && self.backing.suits_direct_io(block);
+        self.backing.set_direct_io(is_direct);
+        Ok(Extent {
+            size,
+            stored,
+            mapping,
+        })
+    }
+
+    fn map(&self, size: u64) -> Result<Region, Problem> {
+        let len = usize::try_from(size).map_err(|_| Problem::TooLarge(size))?;
+        let region = Region::of_file(&self.backing.file, len, !self.facts.read_only);
+        let region = region.map_err(cannot_be("mapped"))?;
+        // Anywhere else this would read the whole image from its disk, or fill its holes.
+        if self.facts.in_memory && self.backing.unallocated(size) == 0 {
+            region.populate();
+        }
+        Ok(region)
+    }
+
+    /// Removes the image if opening it created it, so that a failed start changes nothing.
+    pub fn abandon(&self) {
+        let inode = |found: fs::Metadata| (found.dev(), found.ino());
+        let ours = self.backing.file.metadata().map(inode).ok();
+        if self.is_new && fs::symlink_metadata(&self.path).map(inode).ok() == ours {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+
+    /// Extends a file to `wanted` bytes, or else takes the size that the image has come to have.
+    /// Returns the volume's size.
+    pub fn grow(&self, wanted: Option<u64>) -> Result<u64, ImageError> {
+        let _alone = self.growing.lock().unwrap_or_else(PoisonError::into_inner);
+        self.try_grow(wanted)
+            .map_err(|problem| problem.of(&self.path))
+    }
+
+    fn try_grow(&self, wanted: Option<u64>) -> Result<u64, Problem> {
+        let found = self.backing.len()?;
+        if !self.is_whole() {
+            return Err(Problem::Truncated);
+        }
+        let wanted = wanted.unwrap_or(found);
+        let Extent { size, stored, .. } = self.extent();
+        let extent = match wanted {
+            _ if wanted < found => {
+                return Err(Problem::Shrink {
+                    size: found,
+                    wanted,
+                });
+            }
+            _ if wanted == stored => return Ok(size),
+            _ if wanted == found => self.prepare(found)?,
+            _ => self.extend(found, wanted)?,
+        };
+        let size = extent.size;
+        let mut current = self.extent.write().unwrap_or_else(PoisonError::into_inner);
+        let old = std::mem::replace(&mut *current, extent);
+        drop(current);
+        // Unmapping takes time, so it waits until the lock is free.
+        drop(old);
+        Ok(size)
+    }
+
+    fn extend(&self, from: u64, to: u64) -> Result<Extent, Problem> {
+        if self.backing.is_device() {
+            return Err(Problem::NotExtensible("a block device"));
+        }
+        if self.facts.read_only {
+            return Err(Problem::NotExtensible("served read-only"));
+        }
+        check_request(to, self.facts.block_size)?;
+        self.backing.set_len(to)?;
+        // Hosts must not learn of a size that a crash could take back.
+        let extent = self
+            .prepare(to)
+            .and_then(|extent| self.try_sync().map(|()| extent));
+        extent.inspect_err(|_| drop(self.backing.set_len(from)))
+    }
+
+    /// Makes all that was written durable, and waits for that. A failure is remembered.
+    pub fn sync(&self) -> Result<(), ImageError> {
+        self.try_sync().map_err(|problem| problem.of(&self.path))
+    }
+
+    fn try_sync(&self) -> Result<(), Problem> {
+        if self.facts.read_only {
+            return Ok(());
+        }
+        let synced = self.backing.file.sync_data().map_err(cannot_be("synced"));
+        synced.inspect_err(|_| self.note_failed_sync())
+    }
+
+    /// Lets flushes succeed again, once an operator has dealt with a failed sync.
+    pub fn clear_failed_sync(&self) -> Result<(), ImageError> {
+        self.ledger
+            .clear()
+            .map_err(|problem| problem.of(&self.path))
+    }
+
+    fn current(&self) -> RwLockReadGuard<'_, Extent> {
+        self.extent.read().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Media for Image {
+    fn facts(&self) -> Facts {
+        self.facts
+    }
+
+    fn extent(&self) -> Extent {
+        self.current().clone()
+    }
+
+    fn cache_epoch(&self) -> u64 {
+        self.ledger.epoch()
+    }
+
+    fn has_failed_sync(&self) -> bool {
+        self.ledger.has_failed()
+    }
+
+    fn note_failed_sync(&self) {
+        if let Err(problem) = self.ledger.record_failure() {
+            tracing::error!("{}; a restart will forget it", problem.of(&self.path));
+        }
+    }
+
+    fn is_whole(&self) -> bool {
+        let Extent {
+            stored, mapping, ..
+        } = self.extent();
+        // What was cut off stays lost, even if the file is made long again.
+        if mapping.is_some_and(|mapping| mapping.is_torn())
+            || self.backing.known_len().is_some_and(|len| len < stored)
+        {
+            self.was_cut.store(true, Relaxed);
+        }
+        !self.was_cut.load(Relaxed)
+    }
+}
+
+fn check_request(size: u64, block_size: BlockSize) -> Result<(), Problem> {
+    let block = block_size.bytes();
+    match block_size.to_blocks(size) {
+        None | Some(0) => Err(Problem::UnevenRequest { size, block }),
+        Some(_) => Ok(()),
+    }
+}
+
+fn choose_block_size(home: Home, asked: Option<BlockSize>) -> Result<BlockSize, Problem> {
+    let Home::Device { sector, .. } = home else {
+        return Ok(asked.unwrap_or(BlockSize::B512));
+    };
+    match asked {
+        Some(asked) if asked.bytes() < sector => Err(Problem::SmallBlock(sector)),
+        Some(asked) => Ok(asked),
+        None => BlockSize::new(sector).ok_or(Problem::StrangeSector(sector)),
+    }
+}
+
+fn choose_backend(
+    backing: &Backing,
+    spec: &ImageSpec,
+    stored: u64,
+    lockable: usize,
+) -> Result<Backend, Problem> {
+    let needs_mapping = matches!(backing.home, Home::HugePages(_)) && !spec.read_only;
+    // Registering a mapping allocates every page, which a sparse image's owner did not ask for.
+    let is_allocated = spec.preallocate && !spec.read_only || backing.unallocated(stored) == 0;
+    let suits_mapping = backing.is_in_memory() && is_allocated && stored <= lockable as u64;
+    match spec.backend {
+        // A device that writes to a file's pages goes behind the file system's back.
+        Some(Backend::Mmap) if !backing.is_in_memory() && !spec.read_only => {
+            Err(Problem::NotMappable)
+        }
+        Some(Backend::Uring) if needs_mapping => Err(Problem::OnlyMappable),
+        Some(backend) => Ok(backend),
+        None if needs_mapping || suits_mapping => Ok(Backend::Mmap),
+        None => Ok(Backend::Uring),
+    }
+}
