@@ -18,6 +18,7 @@ pub mod socket;
 pub mod tcp;
 pub mod units;
 pub mod url;
+pub mod verbs;
 pub mod wire;
 
 /// Makes a property test run the same cases every time.

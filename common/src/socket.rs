@@ -1,4 +1,4 @@
-//! Real TCP sockets.
+//! Real TCP sockets, and the real network.
 
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -6,7 +6,26 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-use crate::port::{Descriptor, Route, Stream};
+use crate::port::{Descriptor, Network, Route, Stream, rdma};
+use crate::{memory, verbs};
+
+/// This machine's sockets and RDMA devices.
+#[derive(Clone, Default)]
+pub struct System(verbs::Devices);
+
+impl Network for System {
+    fn socket(&self, route: &Route) -> io::Result<Box<dyn Stream>> {
+        Ok(Box::new(unconnected(route)?))
+    }
+
+    fn dial(&self, route: &Route) -> rdma::Result<Box<dyn rdma::Dialing>> {
+        self.0.dial(route)
+    }
+
+    fn lockable(&self) -> usize {
+        memory::lockable()
+    }
+}
 
 impl Stream for TcpStream {
     fn descriptor(&self) -> Descriptor {

@@ -29,8 +29,15 @@ struct Mapping {
     watch: Option<Watch>,
     map: MmapRaw,
     id: RegionId,
-    writable: bool,
+    mode: Mode,
     leases: Option<Leases>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Writable,
+    ReadOnly,
+    PrivateCopy,
 }
 
 impl Region {
@@ -41,7 +48,7 @@ impl Region {
 
     pub(super) fn with_leases(len: usize, leases: Option<Leases>) -> io::Result<Self> {
         let map = MmapOptions::new().len(len).map_anon()?;
-        Ok(Self::new(map.into(), true, None, leases))
+        Ok(Self::new(map.into(), Mode::Writable, None, leases))
     }
 
     /// The first `len` bytes of a file, shared with it.
@@ -50,27 +57,41 @@ impl Region {
     pub fn of_file(file: &File, len: usize, writable: bool) -> io::Result<Self> {
         let mut options = MmapOptions::new();
         options.len(len);
-        let map = if writable {
-            options.map_raw(file)?
+        if writable {
+            Self::watched(file, options.map_raw(file)?, Mode::Writable)
         } else {
-            options.map_raw_read_only(file)?
-        };
+            Self::watched(file, options.map_raw_read_only(file)?, Mode::ReadOnly)
+        }
+    }
+
+    /// The first `len` bytes of a file that may only be read, for an RDMA device to bind windows to.
+    ///
+    /// The kernel pins such memory for writing, which a read-only mapping does not allow. This one
+    /// does, and registering it copies the file's pages. We never write it.
+    #[allow(unsafe_code)]
+    pub fn private_copy(file: &File, len: usize) -> io::Result<Self> {
+        // SAFETY: the mapping becomes a raw one at once, so no reference sees the file change.
+        let map = unsafe { MmapOptions::new().len(len).map_copy(file) }?;
+        Self::watched(file, map.into(), Mode::PrivateCopy)
+    }
+
+    fn watched(file: &File, map: MmapRaw, mode: Mode) -> io::Result<Self> {
         // On hugetlbfs, the block size is the page size.
         let page = usize::try_from(rustix::fs::fstatfs(file)?.f_bsize)
             .unwrap_or(0)
             .max(rustix::param::page_size());
-        let watch = Watch::new(map.as_ptr().addr(), len, page)?;
-        Ok(Self::new(map, writable, Some(watch), None))
+        let watch = Watch::new(map.as_ptr().addr(), map.len(), page)?;
+        Ok(Self::new(map, mode, Some(watch), None))
     }
 
-    fn new(map: MmapRaw, writable: bool, watch: Option<Watch>, leases: Option<Leases>) -> Self {
+    fn new(map: MmapRaw, mode: Mode, watch: Option<Watch>, leases: Option<Leases>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = RegionId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         let mapping = Mapping {
             watch,
             map,
             id,
-            writable,
+            mode,
             leases,
         };
         Self(Arc::new(Handle(Arc::new(mapping))))
@@ -104,7 +125,12 @@ impl Region {
 
     /// Whether the mapping may be written.
     pub fn is_writable(&self) -> bool {
-        self.mapping().writable
+        self.mapping().mode == Mode::Writable
+    }
+
+    /// Whether it was made by [`Self::private_copy`].
+    pub fn is_private_copy(&self) -> bool {
+        self.mapping().mode == Mode::PrivateCopy
     }
 
     /// Whether we touched a page that the file no longer has. What was read from it was zeros, and

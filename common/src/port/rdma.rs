@@ -67,8 +67,12 @@ pub trait Device: Send + Sync {
     /// What it can do.
     fn limits(&self) -> Limits;
 
-    /// Pins a region. The device may read it, write it if the region is writable, and bind windows
-    /// to it. Every peer on this protection domain gets `remote` access.
+    /// Whether a lane or a listener has seen it removed, or fail for good. Its removal may not end
+    /// until it has been dropped, with all its lanes and registrations.
+    fn is_gone(&self) -> bool;
+
+    /// Pins a region. The device may read it, and write it if the region is writable. Windows need
+    /// a writable region or a private copy. Every peer on this protection domain gets `remote` access.
     fn register(&self, region: &Region, remote: Access) -> Result<Registration>;
 
     /// A new lane, with a shared receive queue of that many entries unless it is zero.

@@ -1,0 +1,146 @@
+//! Spells work requests as verbs wants them, linked so that they take one doorbell.
+
+use std::ffi::c_int;
+use std::{mem, ptr};
+
+use rdma_sys::ibv_wr_opcode::*;
+use rdma_sys::*;
+
+use super::completions::WorkId;
+use crate::port::rdma::{Atomic, Local};
+use crate::wire::Remote;
+
+/// Fills the place of a scatter entry that is not used.
+pub(super) const NO_ENTRY: ibv_sge = ibv_sge {
+    addr: 0,
+    length: 0,
+    lkey: 0,
+};
+
+/// The scatter entry of a span.
+pub(super) fn entry(local: &Local) -> ibv_sge {
+    assert!(!local.span.is_empty(), "an empty entry can mean 2 GiB");
+    ibv_sge {
+        addr: local.span.address(),
+        length: local.span.len().try_into().expect("a transfer under 4 GiB"),
+        lkey: local.key.0,
+    }
+}
+
+/// A list of work requests. It allocates only to grow past its longest so far.
+#[derive(Default)]
+pub(super) struct Chain {
+    requests: Vec<ibv_send_wr>,
+    entries: Vec<[ibv_sge; 2]>,
+}
+
+impl Chain {
+    pub(super) fn reserve(&mut self, len: usize) {
+        self.requests.reserve(len);
+        self.entries.reserve(len);
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.requests.clear();
+        self.entries.clear();
+    }
+
+    /// Adds a request, which the result goes on to describe.
+    pub(super) fn push(&mut self, id: WorkId, signaled: bool) -> Draft<'_> {
+        let index = self.requests.len();
+        // SAFETY: a work request is numbers and pointers.
+        self.requests.push(unsafe { mem::zeroed() });
+        self.entries.push([NO_ENTRY; 2]);
+        let request = &mut self.requests[index];
+        request.wr_id = id.into();
+        if signaled {
+            request.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
+        }
+        Draft {
+            request,
+            entries: &mut self.entries[index],
+        }
+    }
+
+    /// Links the requests, and returns the first. They stay valid until the chain is changed.
+    pub(super) fn link(&mut self) -> *mut ibv_send_wr {
+        let mut next = ptr::null_mut();
+        for (request, entries) in self.requests.iter_mut().zip(&mut self.entries).rev() {
+            request.sg_list = entries.as_mut_ptr();
+            request.next = next;
+            next = request;
+        }
+        next
+    }
+}
+
+/// A request that has yet to be told what to do.
+pub(super) struct Draft<'a> {
+    request: &'a mut ibv_send_wr,
+    entries: &'a mut [ibv_sge; 2],
+}
+
+impl Draft<'_> {
+    fn set(&mut self, opcode: ibv_wr_opcode::Type, first: Option<ibv_sge>) {
+        self.request.opcode = opcode;
+        self.request.num_sge = c_int::from(first.is_some());
+        self.entries[0] = first.unwrap_or(NO_ENTRY);
+    }
+
+    fn aim(&mut self, at: Remote) {
+        self.request.wr.rdma = rdma_t {
+            remote_addr: at.address,
+            rkey: at.key.0,
+        };
+    }
+
+    /// A SEND of bytes that are copied as it is posted, and must stay put until then.
+    pub(super) fn send_inline(mut self, bytes: &[u8]) {
+        let entry = ibv_sge {
+            addr: bytes.as_ptr().expose_provenance() as u64,
+            length: bytes.len().try_into().expect("a short message"),
+            lkey: 0,
+        };
+        self.set(IBV_WR_SEND, (!bytes.is_empty()).then_some(entry));
+        self.request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+    }
+
+    pub(super) fn send(mut self, head: ibv_sge, body: Option<&Local>) {
+        self.set(IBV_WR_SEND, Some(head));
+        if let Some(body) = body {
+            self.entries[1] = entry(body);
+            self.request.num_sge = 2;
+        }
+    }
+
+    pub(super) fn write(mut self, from: Option<&Local>, to: Remote, immediate: Option<u32>) {
+        let opcode = immediate.map_or(IBV_WR_RDMA_WRITE, |_| IBV_WR_RDMA_WRITE_WITH_IMM);
+        self.set(opcode, from.map(entry));
+        self.aim(to);
+        self.request.imm_data_invalidated_rkey_union.imm_data = immediate.unwrap_or(0).to_be();
+    }
+
+    pub(super) fn read(mut self, into: &Local, from: Remote) {
+        self.set(IBV_WR_RDMA_READ, Some(entry(into)));
+        self.aim(from);
+    }
+
+    pub(super) fn atomic(mut self, into: &Local, at: Remote, op: Atomic) {
+        let (opcode, compare_add, swap) = match op {
+            Atomic::CompareAndSwap { expected, new } => (IBV_WR_ATOMIC_CMP_AND_SWP, expected, new),
+            Atomic::FetchAndAdd(addend) => (IBV_WR_ATOMIC_FETCH_AND_ADD, addend, 0),
+        };
+        self.set(opcode, Some(entry(into)));
+        self.request.wr.atomic = atomic_t {
+            remote_addr: at.address,
+            compare_add,
+            swap,
+            rkey: at.key.0,
+        };
+    }
+
+    pub(super) fn bind(mut self, binding: bind_mw_t) {
+        self.set(IBV_WR_BIND_MW, None);
+        self.request.bind_mw_tso_union.bind_mw = binding;
+    }
+}

@@ -1,0 +1,352 @@
+//! The connection manager's channels, identifiers and events.
+
+use std::ffi::c_int;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{mem, slice};
+
+use rdma_sys::rdma_cm_event_type::*;
+use rdma_sys::*;
+use rustix::net::SocketAddrAny;
+
+use super::error::{check, created, destroyed, failure, no_device_behind, text, unavailable};
+use crate::port::rdma::{Error, Loss, Result, Terms};
+
+/// How long the kernel may take over an address, and again over a route.
+const RESOLVE_TIMEOUT_MS: c_int = 2000;
+/// The most that the three-bit fields hold. For a receiver that is not ready, it means for ever.
+const RETRIES: u8 = 7;
+/// `RDMA_OPTION_ID` and `RDMA_OPTION_ID_TOS`, which the bindings leave out.
+const OPTION_TOS: (c_int, c_int) = (0, 0);
+/// InfiniBand's reject reason for a refusal by the program, and not by the kernel.
+const REJECTED_BY_CONSUMER: c_int = 28;
+/// Its reason where nobody listens.
+const INVALID_SERVICE_ID: c_int = 8;
+
+/// A queue of events, which never blocks.
+pub(super) struct Channel(NonNull<rdma_event_channel>);
+
+// SAFETY: a channel is only a descriptor, and librdmacm locks what its calls share.
+unsafe impl Send for Channel {}
+// SAFETY: as above.
+unsafe impl Sync for Channel {}
+
+/// What became of an identifier.
+pub(super) enum News {
+    AddressResolved,
+    RouteResolved,
+    /// A peer asks a listener for a connection, which this new identifier stands for.
+    Request(Id, Terms),
+    /// The peer accepted, with this private data. Our queue pair has yet to be made ready.
+    Accepted(Vec<u8>),
+    Established(Vec<u8>),
+    DeviceRemoved,
+    Lost(Loss),
+    Nothing,
+}
+
+/// Tells identifiers apart, for as long as they live.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct IdName(usize);
+
+impl Channel {
+    pub(super) fn new() -> Result<Arc<Self>> {
+        // SAFETY: the call takes nothing.
+        let raw = unsafe { rdma_create_event_channel() };
+        let channel = Self(created("rdma_create_event_channel", raw).map_err(unavailable)?);
+        never_block(&channel)?;
+        Ok(Arc::new(channel))
+    }
+
+    /// Takes and acknowledges the next event. A request is the news of its listener.
+    pub(super) fn next(self: &Arc<Self>) -> Result<Option<(IdName, News)>> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the channel is open, and `raw` can be written.
+        let status = unsafe { rdma_get_cm_event(self.0.as_ptr(), &raw mut raw) };
+        match check("rdma_get_cm_event", status) {
+            Err(error) if error.cause.kind() == ErrorKind::WouldBlock => return Ok(None),
+            other => other?,
+        }
+        // SAFETY: the event is ours until it is acknowledged, and nothing of it is kept after that.
+        unsafe {
+            let news = self.read(&*raw);
+            rdma_ack_cm_event(raw);
+            Ok(Some(news))
+        }
+    }
+
+    /// # Safety
+    /// The event is this channel's, has not been acknowledged, and is read once.
+    unsafe fn read(self: &Arc<Self>, event: &rdma_cm_event) -> (IdName, News) {
+        // SAFETY: all our identifiers are for connections, and the library zeroes what is not used.
+        let offer = unsafe { &event.param.conn };
+        let mut private_data = Vec::new();
+        if !offer.private_data.is_null() {
+            let len = offer.private_data_len.into();
+            // SAFETY: the event owns that many bytes.
+            private_data
+                .extend(unsafe { slice::from_raw_parts(offer.private_data.cast::<u8>(), len) });
+        }
+        let news = match (event.event, NonNull::new(event.id)) {
+            (RDMA_CM_EVENT_CONNECT_REQUEST, Some(raw)) => {
+                let channel = Arc::clone(self);
+                // The kernel has turned these to our point of view.
+                let terms = Terms {
+                    initiator_depth: offer.initiator_depth,
+                    responder_resources: offer.responder_resources,
+                    private_data,
+                };
+                let request = News::Request(Id { raw, channel }, terms);
+                return (IdName(event.listen_id.addr()), request);
+            }
+            (RDMA_CM_EVENT_ADDR_RESOLVED, _) => News::AddressResolved,
+            (RDMA_CM_EVENT_ROUTE_RESOLVED, _) => News::RouteResolved,
+            (RDMA_CM_EVENT_CONNECT_RESPONSE, _) => News::Accepted(private_data),
+            (RDMA_CM_EVENT_ESTABLISHED, _) => News::Established(private_data),
+            (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => News::DeviceRemoved,
+            (RDMA_CM_EVENT_DISCONNECTED, _) => News::Lost(Loss::Disconnected),
+            (RDMA_CM_EVENT_REJECTED, _) => News::Lost(rejection(event.status, private_data)),
+            (RDMA_CM_EVENT_TIMEWAIT_EXIT, _) => News::Nothing,
+            (kind, _) => News::Lost(Loss::Failed(event_error(kind, event.status))),
+        };
+        (IdName(event.id.addr()), news)
+    }
+}
+
+/// InfiniBand and RoCE give a reject reason, and iWARP a negative error number.
+fn rejection(status: c_int, private_data: Vec<u8>) -> Loss {
+    match status {
+        REJECTED_BY_CONSUMER => Loss::Rejected(private_data),
+        ..0 if !private_data.is_empty() => Loss::Rejected(private_data),
+        ..0 | INVALID_SERVICE_ID => Loss::Refused,
+        reason => Loss::Failed(failure(
+            "RDMA_CM_EVENT_REJECTED",
+            ErrorKind::ConnectionAborted,
+            format!("the peer's connection manager gave reject reason {reason}"),
+        )),
+    }
+}
+
+fn event_error(kind: rdma_cm_event_type::Type, status: c_int) -> Error {
+    // SAFETY: the library has a constant string for every number.
+    let call = unsafe { text(rdma_event_str(kind)) };
+    let cause = match (kind, status) {
+        (RDMA_CM_EVENT_ADDR_CHANGE, _) => io::Error::new(
+            ErrorKind::AddrNotAvailable,
+            "the address moved to another device",
+        ),
+        (_, ..0) => io::Error::from_raw_os_error(status.saturating_abs()),
+        _ => io::Error::other(format!("status {status}")),
+    };
+    Error { call, cause }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel is.
+        unsafe { BorrowedFd::borrow_raw(self.0.as_ref().fd) }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its identifiers kept it alive, so none is left.
+        unsafe { rdma_destroy_event_channel(self.0.as_ptr()) }
+    }
+}
+
+/// Makes reading a descriptor fail where it would wait.
+pub(super) fn never_block(descriptor: impl AsFd) -> Result<()> {
+    rustix::fs::fcntl_setfl(descriptor, rustix::fs::OFlags::NONBLOCK).map_err(|errno| Error {
+        call: "fcntl",
+        cause: errno.into(),
+    })
+}
+
+/// The connection manager's socket. Dropping it ends its connection, or rejects its request.
+pub(super) struct Id {
+    raw: NonNull<rdma_cm_id>,
+    channel: Arc<Channel>,
+}
+
+// SAFETY: librdmacm ties an identifier to no thread.
+unsafe impl Send for Id {}
+
+impl Id {
+    pub(super) fn new(channel: &Arc<Channel>, tos: Option<u8>) -> Result<Self> {
+        let (mut raw, space) = (ptr::null_mut(), rdma_port_space::RDMA_PS_TCP);
+        // SAFETY: the channel is open, and `raw` can be written.
+        let status =
+            unsafe { rdma_create_id(channel.0.as_ptr(), &raw mut raw, ptr::null_mut(), space) };
+        check("rdma_create_id", status)?;
+        let id = Self {
+            raw: created("rdma_create_id", raw)?,
+            channel: Arc::clone(channel),
+        };
+        if let Some(mut tos) = tos {
+            let (level, name) = OPTION_TOS;
+            // SAFETY: the option is one byte.
+            let status = unsafe { rdma_set_option(raw, level, name, (&raw mut tos).cast(), 1) };
+            check("rdma_set_option", status)?;
+        }
+        Ok(id)
+    }
+
+    /// An identifier on a channel of its own, bound to a local address.
+    pub(super) fn bound(address: SocketAddr, tos: Option<u8>) -> Result<Self> {
+        const CALL: &str = "rdma_bind_addr";
+        let id = Self::new(&Channel::new()?, tos)?;
+        // The kernel takes loopback for a wildcard, and would let the whole network in.
+        if address.ip().to_canonical().is_loopback() {
+            return Err(no_device_behind(CALL, address.ip()));
+        }
+        let mut name = SocketAddrAny::from(address);
+        // SAFETY: `name` is a whole socket address.
+        let status = unsafe { rdma_bind_addr(id.raw.as_ptr(), name.as_mut_ptr().cast()) };
+        check(CALL, status).map_err(|error| match error.cause.raw_os_error() {
+            Some(libc::ENODEV | libc::EADDRNOTAVAIL) => no_device_behind(CALL, address.ip()),
+            _ => error,
+        })?;
+        Ok(id)
+    }
+
+    pub(super) fn name(&self) -> IdName {
+        IdName(self.raw.addr().get())
+    }
+
+    pub(super) fn channel(&self) -> &Arc<Channel> {
+        &self.channel
+    }
+
+    /// The library's own context on the device, once the identifier has one.
+    pub(super) fn context(&self) -> Option<NonNull<ibv_context>> {
+        // SAFETY: the identifier is alive.
+        NonNull::new(unsafe { (*self.raw.as_ptr()).verbs })
+    }
+
+    /// The local and the remote address, as far as they are known.
+    pub(super) fn addresses(&self) -> (SocketAddr, SocketAddr) {
+        let read = |storage: *const libc::sockaddr_storage| {
+            let len = size_of::<libc::sockaddr_in6>().try_into().unwrap_or(0);
+            // SAFETY: the library zeroes the storage, which is longer than that.
+            let name = unsafe { SocketAddrAny::read(storage.cast(), len) };
+            SocketAddr::try_from(name).unwrap_or(SocketAddr::from(([0; 4], 0)))
+        };
+        // SAFETY: the identifier is alive, and only its own resolving writes its route.
+        let route = unsafe { &(*self.raw.as_ptr()).route.addr };
+        (
+            read(&raw const route.src_addr_union.src_storage),
+            read(&raw const route.dst_addr_union.dst_storage),
+        )
+    }
+
+    pub(super) fn listen(&self) -> Result<()> {
+        // SAFETY: the identifier is alive. A backlog of 0 is the most that the kernel allows.
+        check("rdma_listen", unsafe { rdma_listen(self.raw.as_ptr(), 0) })
+    }
+
+    pub(super) fn resolve_address(&self, peer: SocketAddr) -> Result<()> {
+        let mut name = SocketAddrAny::from(peer);
+        let (id, peer) = (self.raw.as_ptr(), name.as_mut_ptr().cast());
+        // SAFETY: `name` is a whole socket address, and the source may be null.
+        let status = unsafe { rdma_resolve_addr(id, ptr::null_mut(), peer, RESOLVE_TIMEOUT_MS) };
+        check("rdma_resolve_addr", status)
+    }
+
+    pub(super) fn resolve_route(&self) -> Result<()> {
+        // SAFETY: the identifier is alive.
+        let status = unsafe { rdma_resolve_route(self.raw.as_ptr(), RESOLVE_TIMEOUT_MS) };
+        check("rdma_resolve_route", status)
+    }
+
+    /// Moves to another channel, with the events that have not been read.
+    pub(super) fn migrate(&mut self, channel: &Arc<Channel>) -> Result<()> {
+        // SAFETY: both are alive. The call waits for acknowledgements, which `next` gives at once.
+        let status = unsafe { rdma_migrate_id(self.raw.as_ptr(), channel.0.as_ptr()) };
+        check("rdma_migrate_id", status)?;
+        self.channel = Arc::clone(channel);
+        Ok(())
+    }
+
+    /// The attributes, with their mask, that take this connection's queue pair to `state`.
+    pub(super) fn attributes(&self, state: ibv_qp_state::Type) -> Result<(ibv_qp_attr, c_int)> {
+        // SAFETY: the attributes are plain numbers.
+        let (mut attributes, mut mask) = (unsafe { mem::zeroed::<ibv_qp_attr>() }, 0);
+        attributes.qp_state = state;
+        // SAFETY: the identifier is alive, and both outputs can be written.
+        let status =
+            unsafe { rdma_init_qp_attr(self.raw.as_ptr(), &raw mut attributes, &raw mut mask) };
+        check("rdma_init_qp_attr", status).map(|()| (attributes, mask))
+    }
+
+    /// Asks for a connection to the queue pair of that number.
+    pub(super) fn connect(&self, terms: &Terms, queue_pair: u32, shared: bool) -> Result<()> {
+        let mut offer = offer(terms, queue_pair, shared);
+        // SAFETY: the offer's private data is `terms`', which outlives the call.
+        let status = unsafe { rdma_connect(self.raw.as_ptr(), &raw mut offer) };
+        check("rdma_connect", status)
+    }
+
+    /// Grants a request, with the queue pair of that number.
+    pub(super) fn accept(&self, terms: &Terms, queue_pair: u32, shared: bool) -> Result<()> {
+        let mut offer = offer(terms, queue_pair, shared);
+        // SAFETY: the offer's private data is `terms`', which outlives the call.
+        let status = unsafe { rdma_accept(self.raw.as_ptr(), &raw mut offer) };
+        check("rdma_accept", status)
+    }
+
+    /// Tells the peer that accepted us that our queue pair is ready.
+    pub(super) fn confirm(&self) -> Result<()> {
+        // SAFETY: the identifier is alive.
+        let status = unsafe { rdma_establish(self.raw.as_ptr()) };
+        check("rdma_establish", status)
+    }
+
+    /// Says that a message has arrived, which is as good as a confirmation that was lost.
+    pub(super) fn note_traffic(&self) {
+        // SAFETY: the identifier is alive. The call fails only if the confirmation came after all.
+        unsafe { rdma_notify(self.raw.as_ptr(), ibv_event_type::IBV_EVENT_COMM_EST) };
+    }
+
+    pub(super) fn reject(&self, private_data: &[u8]) {
+        let (data, len) = (private_data.as_ptr().cast(), length(private_data));
+        // SAFETY: there are that many bytes. If the call fails, the peer has given up.
+        unsafe { rdma_reject(self.raw.as_ptr(), data, len) };
+    }
+
+    pub(super) fn disconnect(&self) {
+        // SAFETY: the identifier is alive. The call fails only if there is no connection to end.
+        unsafe { rdma_disconnect(self.raw.as_ptr()) };
+    }
+}
+
+fn offer(terms: &Terms, queue_pair: u32, shared: bool) -> rdma_conn_param {
+    rdma_conn_param {
+        private_data: terms.private_data.as_ptr().cast(),
+        private_data_len: length(&terms.private_data),
+        responder_resources: terms.responder_resources,
+        initiator_depth: terms.initiator_depth,
+        flow_control: 1,
+        retry_count: RETRIES,
+        rnr_retry_count: RETRIES,
+        srq: shared.into(),
+        qp_num: queue_pair,
+    }
+}
+
+/// The kernel refuses what is too long for the transport, and 255 bytes are.
+fn length(private_data: &[u8]) -> u8 {
+    private_data.len().try_into().unwrap_or(u8::MAX)
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        // SAFETY: the identifier is ours, and `Channel::next` leaves no event unacknowledged.
+        destroyed("rdma_destroy_id", unsafe {
+            rdma_destroy_id(self.raw.as_ptr())
+        });
+    }
+}

@@ -1,0 +1,358 @@
+//! A lane's completion queue, which always has room for all that can land in it.
+//!
+//! It grows with its links. Where the device cannot resize it, or not that far, a further queue on
+//! the same channel takes the newcomers.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_int};
+use std::io::ErrorKind;
+use std::mem;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rdma_sys::ibv_wc_status::*;
+use rdma_sys::*;
+
+use super::cm::never_block;
+use super::device::Device;
+use super::error::{check, created, destroyed, failure, pinning};
+use super::notices::Inbox;
+use crate::port::rdma::{Error, Result};
+
+/// The most completions that one poll takes from one queue.
+const BATCH: usize = 64;
+/// Acknowledging takes a lock, so events are acknowledged this many at a time.
+const ACKNOWLEDGE_AFTER: u32 = 64;
+/// Roughly what a card pins for each entry of a queue.
+pub(super) const ENTRY_BYTES: usize = 128;
+
+/// What rides in a `wr_id`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum WorkId {
+    /// The link's request of that number, counted from 1.
+    Send(u64),
+    /// The request that ends a drain.
+    Marker,
+    /// The oldest receive of the link's own queue.
+    Receive,
+    /// That slot of the shared receive queue.
+    Shared(usize),
+}
+
+impl From<WorkId> for u64 {
+    fn from(id: WorkId) -> Self {
+        match id {
+            WorkId::Send(number) => number << 2,
+            WorkId::Marker => 1,
+            WorkId::Receive => 2,
+            WorkId::Shared(slot) => (slot as Self) << 2 | 3,
+        }
+    }
+}
+
+impl From<u64> for WorkId {
+    fn from(bits: u64) -> Self {
+        match bits & 3 {
+            0 => Self::Send(bits >> 2),
+            1 => Self::Marker,
+            2 => Self::Receive,
+            _ => Self::Shared((bits >> 2).try_into().unwrap_or(usize::MAX)),
+        }
+    }
+}
+
+/// A work completion.
+#[derive(Clone, Copy)]
+pub(super) struct Completion {
+    pub(super) queue_pair: u32,
+    pub(super) work: WorkId,
+    status: ibv_wc_status::Type,
+    /// Of a receive that succeeded.
+    pub(super) len: usize,
+    /// Likewise.
+    pub(super) immediate: Option<u32>,
+}
+
+impl Completion {
+    fn read(raw: &ibv_wc) -> Self {
+        let has_immediate = raw.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+        // SAFETY: both of the union's fields are plain numbers.
+        let immediate = unsafe { raw.imm_data_invalidated_rkey_union.imm_data };
+        Self {
+            queue_pair: raw.qp_num,
+            work: raw.wr_id.into(),
+            status: raw.status,
+            len: raw.byte_len as usize,
+            immediate: has_immediate.then(|| u32::from_be(immediate)),
+        }
+    }
+
+    pub(super) fn succeeded(&self) -> bool {
+        self.status == IBV_WC_SUCCESS
+    }
+
+    /// Why it did not succeed.
+    pub(super) fn error(&self) -> Error {
+        let (kind, cause) = match self.status {
+            IBV_WC_RETRY_EXC_ERR => (ErrorKind::TimedOut, "the peer stopped answering".into()),
+            IBV_WC_WR_FLUSH_ERR => (ErrorKind::ConnectionAborted, "the connection broke".into()),
+            status => {
+                // SAFETY: the library has a constant string for every number.
+                let cause = unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_string_lossy();
+                let denied = status == IBV_WC_REM_ACCESS_ERR;
+                (
+                    if denied {
+                        ErrorKind::PermissionDenied
+                    } else {
+                        ErrorKind::Other
+                    },
+                    cause,
+                )
+            }
+        };
+        failure("ibv_poll_cq", kind, cause)
+    }
+}
+
+struct Channel {
+    raw: NonNull<ibv_comp_channel>,
+    device: Arc<Device>,
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its queues kept it alive, so none is left.
+        let status = unsafe { ibv_destroy_comp_channel(self.raw.as_ptr()) };
+        destroyed("ibv_destroy_comp_channel", status);
+    }
+}
+
+pub(super) struct Queue {
+    raw: NonNull<ibv_cq>,
+    channel: Rc<Channel>,
+    promised: Cell<u32>,
+    /// From arming until the event has been read.
+    armed: Cell<bool>,
+    unacknowledged: Cell<u32>,
+}
+
+impl Queue {
+    fn size(&self) -> u32 {
+        // SAFETY: the queue is alive.
+        unsafe { (*self.raw.as_ptr()).cqe }.try_into().unwrap_or(0)
+    }
+
+    /// Whether the queue has, or can be given, room for that many more entries.
+    fn make_room(&self, entries: u32) -> bool {
+        let needed = self.promised.get() + entries;
+        let most = self.channel.device.completion_entries;
+        if self.size() < needed && needed <= most {
+            // SAFETY: the queue is alive, and keeps its entries. A failure leaves it as it was.
+            unsafe { ibv_resize_cq(self.raw.as_ptr(), rounded(needed, most)) };
+        }
+        self.size() >= needed
+    }
+
+    fn acknowledge(&self) {
+        // SAFETY: that many of this queue's events have been read.
+        unsafe { ibv_ack_cq_events(self.raw.as_ptr(), self.unacknowledged.take()) }
+    }
+}
+
+/// Devices round up to a power of two, after adding an entry of their own.
+fn rounded(entries: u32, most: u32) -> c_int {
+    let size = (entries + 1).next_power_of_two() - 1;
+    size.min(most).cast_signed()
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.channel
+            .device
+            .switchboard
+            .unsubscribe(self.raw.as_ptr());
+        self.acknowledge();
+        // SAFETY: its queue pairs kept it alive, so none is left, and no event is unacknowledged.
+        destroyed("ibv_destroy_cq", unsafe {
+            ibv_destroy_cq(self.raw.as_ptr())
+        });
+    }
+}
+
+/// The entries of a completion queue that one queue pair may fill.
+pub(super) struct Room {
+    queue: Rc<Queue>,
+    entries: u32,
+}
+
+impl Room {
+    pub(super) fn queue(&self) -> *mut ibv_cq {
+        self.queue.raw.as_ptr()
+    }
+
+    pub(super) fn device(&self) -> &Arc<Device> {
+        &self.queue.channel.device
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        self.queue
+            .promised
+            .update(|promised| promised - self.entries);
+    }
+}
+
+pub(super) struct Completions {
+    channel: Rc<Channel>,
+    queues: Vec<Rc<Queue>>,
+    inbox: Arc<Inbox>,
+    /// The size of the shared receive queue, all of which can complete on any of ours.
+    shared_receives: u32,
+    scratch: Box<[ibv_wc; BATCH]>,
+}
+
+impl Completions {
+    pub(super) fn new(
+        device: &Arc<Device>,
+        inbox: &Arc<Inbox>,
+        shared_receives: u32,
+    ) -> Result<Self> {
+        // SAFETY: the context is open.
+        let raw = unsafe { ibv_create_comp_channel(device.context.as_ptr()) };
+        let completions = Self {
+            channel: Rc::new(Channel {
+                raw: created("ibv_create_comp_channel", raw)?,
+                device: Arc::clone(device),
+            }),
+            queues: Vec::new(),
+            inbox: Arc::clone(inbox),
+            shared_receives,
+            // SAFETY: a work completion is plain numbers.
+            scratch: Box::new(unsafe { mem::zeroed() }),
+        };
+        never_block(&completions)?;
+        Ok(completions)
+    }
+
+    /// Sets entries aside for a queue pair.
+    pub(super) fn reserve(&mut self, entries: u32) -> Result<Room> {
+        let queue = match self.queues.iter().find(|queue| queue.make_room(entries)) {
+            Some(queue) => Rc::clone(queue),
+            None => self.add_queue(entries)?,
+        };
+        queue.promised.update(|promised| promised + entries);
+        Ok(Room { queue, entries })
+    }
+
+    fn add_queue(&mut self, entries: u32) -> Result<Rc<Queue>> {
+        static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
+        let device = &self.channel.device;
+        let context = device.context.as_ptr();
+        // Doubling keeps the queues few on a device that cannot resize them.
+        let so_far: u32 = self.queues.iter().map(|queue| queue.size()).sum();
+        let size = rounded(
+            so_far.max(self.shared_receives + entries),
+            device.completion_entries,
+        );
+        // SAFETY: the context is open.
+        let vectors = unsafe { (*context).num_comp_vectors }
+            .max(1)
+            .cast_unsigned();
+        let vector = (NEXT_VECTOR.fetch_add(1, Ordering::Relaxed) % vectors).cast_signed();
+        let channel = self.channel.raw.as_ptr();
+        // SAFETY: the channel is of this context, and the queue keeps it alive.
+        let raw = unsafe { ibv_create_cq(context, size, ptr::null_mut(), channel, vector) };
+        let pinned = size.cast_unsigned() as usize * ENTRY_BYTES;
+        let raw = created("ibv_create_cq", raw).map_err(pinning(pinned))?;
+        device
+            .switchboard
+            .subscribe(raw.as_ptr(), &self.inbox, None);
+        let queue = Rc::new(Queue {
+            raw,
+            channel: Rc::clone(&self.channel),
+            promised: self.shared_receives.into(),
+            armed: false.into(),
+            unacknowledged: 0.into(),
+        });
+        self.queues.push(Rc::clone(&queue));
+        // The lane may have been armed before it had this queue.
+        self.arm()?;
+        Ok(queue)
+    }
+
+    /// Hands a batch to `each`, and says whether more may be waiting.
+    pub(super) fn poll(&mut self, mut each: impl FnMut(Completion)) -> bool {
+        let mut more = false;
+        for queue in &self.queues {
+            let room = BATCH.try_into().unwrap_or(0);
+            // SAFETY: the queue is alive, and the scratch has that many entries.
+            let count = unsafe { ibv_poll_cq(queue.raw.as_ptr(), room, self.scratch.as_mut_ptr()) };
+            // A queue that has failed says so in an asynchronous event.
+            let count = count.try_into().unwrap_or(0);
+            self.scratch[..count]
+                .iter()
+                .map(Completion::read)
+                .for_each(&mut each);
+            more |= count == BATCH;
+        }
+        more
+    }
+
+    /// Asks for an event at the next completion, unless one is due already.
+    pub(super) fn arm(&mut self) -> Result<()> {
+        for queue in self.queues.iter().filter(|queue| !queue.armed.get()) {
+            // SAFETY: the queue is alive.
+            check("ibv_req_notify_cq", unsafe {
+                ibv_req_notify_cq(queue.raw.as_ptr(), 0)
+            })?;
+            queue.armed.set(true);
+        }
+        Ok(())
+    }
+
+    /// Reads one event. Any other leaves the descriptor readable.
+    pub(super) fn take_event(&mut self) {
+        let (mut raw, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive, and both outputs can be written.
+        let status =
+            unsafe { ibv_get_cq_event(self.channel.raw.as_ptr(), &raw mut raw, &raw mut context) };
+        let mut queues = self.queues.iter();
+        if let Some(queue) = queues.find(|queue| status == 0 && queue.raw.as_ptr() == raw) {
+            queue.armed.set(false);
+            queue.unacknowledged.update(|events| events + 1);
+            if queue.unacknowledged.get() == ACKNOWLEDGE_AFTER {
+                queue.acknowledge();
+            }
+        }
+    }
+}
+
+impl AsFd for Completions {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel is.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.raw.as_ptr()).fd) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_work_id_survives_its_ride() {
+        let far = WorkId::Send((1 << 62) - 1);
+        for id in [
+            far,
+            WorkId::Marker,
+            WorkId::Receive,
+            WorkId::Shared(0),
+            WorkId::Shared(9),
+        ] {
+            assert_eq!(WorkId::from(u64::from(id)), id);
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! An open device, its protection domain and its memory regions.
+
+use std::ffi::{CStr, c_int};
+use std::io::ErrorKind;
+use std::mem;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
+
+use rdma_sys::*;
+
+use super::cm::Id;
+use super::error::{check, created, destroyed, device_gone, failure, pinning};
+use super::lane::Lane;
+use super::notices::Switchboard;
+use crate::memory::{PAGE, Region};
+use crate::port::rdma::{self, Access, Limits, LocalKey, Registration, Result};
+use crate::wire::RemoteKey;
+
+/// A device context of our own. Its descriptor carries the asynchronous events.
+pub(super) struct Context(NonNull<ibv_context>);
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// # Safety
+    /// `device` is in a list that has not been freed, or is that of an open context.
+    pub(super) unsafe fn open(device: *mut ibv_device) -> Result<Self> {
+        // SAFETY: the caller's promise. The context takes its own reference to the device.
+        created("ibv_open_device", unsafe { ibv_open_device(device) }).map(Self)
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut ibv_context {
+        self.0.as_ptr()
+    }
+
+    fn device(&self) -> &ibv_device {
+        // SAFETY: the context keeps its device alive, and neither changes this part.
+        unsafe { &*(*self.as_ptr()).device }
+    }
+
+    pub(super) fn attributes(&self) -> Result<ibv_device_attr> {
+        // SAFETY: the attributes are plain numbers.
+        let mut attributes = unsafe { mem::zeroed() };
+        // SAFETY: the context is open, and `attributes` can be written.
+        let status = unsafe { ibv_query_device(self.as_ptr(), &raw mut attributes) };
+        check("ibv_query_device", status).map(|()| attributes)
+    }
+}
+
+impl AsFd for Context {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the context is.
+        unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: its objects kept it alive, so none is left.
+        destroyed("ibv_close_device", unsafe {
+            ibv_close_device(self.as_ptr())
+        });
+    }
+}
+
+pub(super) fn name_of(device: &ibv_device) -> String {
+    // SAFETY: the library ends the name with a zero.
+    let name = unsafe { CStr::from_ptr(device.name.as_ptr()) };
+    name.to_string_lossy().into_owned()
+}
+
+pub(super) struct Device {
+    this: Weak<Self>,
+    name: String,
+    limits: Limits,
+    /// The most entries in a completion queue.
+    pub(super) completion_entries: u32,
+    domain: NonNull<ibv_pd>,
+    pub(super) context: Context,
+    pub(super) switchboard: Switchboard,
+}
+
+// SAFETY: libibverbs is thread-safe, and the domain is only passed to it.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+impl Device {
+    /// Opens the device that an identifier is bound to.
+    pub(super) fn open(id: &Id) -> Result<Arc<Self>> {
+        let theirs = id.context().ok_or_else(|| device_gone("ibv_open_device"))?;
+        // SAFETY: the identifier keeps the connection manager's context open.
+        let context = unsafe { Context::open((*theirs.as_ptr()).device) }?;
+        let attributes = context.attributes()?;
+        let switchboard = Switchboard::new(&context, id)?;
+        // SAFETY: the context is open.
+        let domain = created("ibv_alloc_pd", unsafe { ibv_alloc_pd(context.as_ptr()) })?;
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            name: name_of(context.device()),
+            limits: limits(context.device(), &attributes),
+            completion_entries: count(attributes.max_cqe),
+            domain,
+            context,
+            switchboard,
+        }))
+    }
+
+    /// Whether an identifier is bound to this device, and the device still works.
+    pub(super) fn serves(&self, id: &Id) -> bool {
+        // SAFETY: the identifier keeps the connection manager's context open.
+        let theirs = id
+            .context()
+            .map(|context| unsafe { (*context.as_ptr()).device });
+        theirs.is_some_and(|theirs| std::ptr::eq(theirs, self.context.device()))
+            && !self.switchboard.is_gone()
+    }
+
+    pub(super) fn domain(&self) -> *mut ibv_pd {
+        self.domain.as_ptr()
+    }
+
+    pub(super) fn mark_gone(&self) {
+        self.switchboard.mark_gone();
+    }
+
+    fn share(&self) -> Arc<Self> {
+        self.this.upgrade().expect("a device lives in its Arc")
+    }
+}
+
+fn count(reported: c_int) -> u32 {
+    reported.try_into().unwrap_or(0)
+}
+
+fn limits(device: &ibv_device, attributes: &ibv_device_attr) -> Limits {
+    let depth = |reported| count(reported).try_into().unwrap_or(u8::MAX);
+    let type_2 = ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A
+        | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+    // A link's two queues and the shared one must fit in one completion queue.
+    let third = count(attributes.max_cqe) / 3;
+    let shares = attributes.max_srq > 0 && attributes.max_srq_sge >= 2;
+    Limits {
+        // One entry is kept for the marker that ends a drain.
+        queue_entries: count(attributes.max_qp_wr).min(third).saturating_sub(1),
+        shared_receives: if shares {
+            count(attributes.max_srq_wr).min(third)
+        } else {
+            0
+        },
+        initiator_depth: depth(attributes.max_qp_init_rd_atom),
+        responder_resources: depth(attributes.max_qp_rd_atom),
+        immediate: device.transport_type == ibv_transport_type::IBV_TRANSPORT_IB,
+        atomics: attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
+        windows: attributes.max_mw > 0 && attributes.device_cap_flags & type_2.0 != 0,
+    }
+}
+
+pub(super) fn remote_flags(access: Access) -> ibv_access_flags {
+    let flags = [
+        (Access::READ, ibv_access_flags::IBV_ACCESS_REMOTE_READ),
+        (Access::WRITE, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE),
+        (Access::ATOMIC, ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC),
+    ];
+    let granted = flags.into_iter().filter(|&(ours, _)| access.contains(ours));
+    granted.fold(ibv_access_flags(0), |all, (_, flag)| all | flag)
+}
+
+/// Refuses to let a peer change memory that we may not change ourselves.
+pub(super) fn permit(call: &'static str, region: &Region, access: Access) -> Result<()> {
+    if region.is_writable() || Access::READ.contains(access) {
+        return Ok(());
+    }
+    let cause = "the memory is read-only";
+    Err(failure(call, ErrorKind::PermissionDenied, cause))
+}
+
+impl rdma::Device for Device {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn is_gone(&self) -> bool {
+        self.switchboard.is_gone()
+    }
+
+    fn register(&self, region: &Region, remote: Access) -> Result<Registration> {
+        const CALL: &str = "ibv_reg_mr";
+        permit(CALL, region, remote)?;
+        let mut flags = remote_flags(remote);
+        if region.is_writable() {
+            flags |= ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+            // iWARP delivers the answer to our own RDMA READ as a remote write.
+            if !self.limits.immediate {
+                flags |= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+            }
+        }
+        // The kernel pins for writing whatever a window may be bound to.
+        let bindable = self.limits.windows && (region.is_writable() || region.is_private_copy());
+        if bindable {
+            flags |= ibv_access_flags::IBV_ACCESS_MW_BIND;
+        }
+        let (start, len) = (region.as_ptr().cast(), region.size());
+        // SAFETY: the memory region keeps the mapping alive, and nobody holds references into it.
+        let raw = unsafe { ibv_reg_mr(self.domain(), start, len, flags.0.cast_signed()) };
+        let raw = created(CALL, raw).map_err(pinning(len.next_multiple_of(PAGE)))?;
+        // SAFETY: it has just been created.
+        let keys = unsafe { raw.as_ref() };
+        Ok(Registration {
+            region: region.clone(),
+            local_key: LocalKey(keys.lkey),
+            remote_key: RemoteKey(keys.rkey),
+            handle: Arc::new(MemoryRegion {
+                raw,
+                bindable,
+                region: region.clone(),
+                device: self.share(),
+            }),
+        })
+    }
+
+    fn lane(&self, shared_receives: u32) -> Result<Box<dyn rdma::Lane>> {
+        Ok(Box::new(Lane::new(self.share(), shared_receives)?))
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: its objects kept the device alive, so none is left.
+        destroyed("ibv_dealloc_pd", unsafe { ibv_dealloc_pd(self.domain()) });
+    }
+}
+
+/// What a [`Registration`]'s handle is.
+pub(super) struct MemoryRegion {
+    pub(super) raw: NonNull<ibv_mr>,
+    pub(super) bindable: bool,
+    pub(super) region: Region,
+    pub(super) device: Arc<Device>,
+}
+
+// SAFETY: libibverbs is thread-safe, and a memory region never changes.
+unsafe impl Send for MemoryRegion {}
+// SAFETY: as above.
+unsafe impl Sync for MemoryRegion {}
+
+impl Drop for MemoryRegion {
+    fn drop(&mut self) {
+        // SAFETY: its windows kept it alive, so none is left. A request that still names its key
+        // fails, and touches no memory.
+        destroyed("ibv_dereg_mr", unsafe { ibv_dereg_mr(self.raw.as_ptr()) });
+    }
+}

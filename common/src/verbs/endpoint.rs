@@ -1,0 +1,204 @@
+//! Dialling and listening: how a connection comes by its device.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use super::cm::{Channel, Id, News};
+use super::device::Device;
+use super::error::{device_gone, failure, no_device_behind};
+use crate::port::rdma::{self, Error, Loss, Result, Terms};
+use crate::port::{Descriptor, Route};
+
+/// This machine's RDMA devices, each opened once for all the connections that use it.
+///
+/// A device stays open only while something refers to it, since the kernel may wait for that
+/// before it lets the device be removed.
+#[derive(Clone, Default)]
+pub struct Devices(Arc<Mutex<Vec<Weak<Device>>>>);
+
+impl Devices {
+    /// Starts resolving a route.
+    pub fn dial(&self, route: &Route) -> Result<Box<dyn rdma::Dialing>> {
+        let id = match route.source {
+            Some(source) => Id::bound(SocketAddr::new(source, 0), route.tos)?,
+            None => Id::new(&Channel::new()?, route.tos)?,
+        };
+        // The kernel would pick any device for these, and we listen on neither.
+        let peer = route.peer.ip().to_canonical();
+        if peer.is_loopback() || peer.is_unspecified() {
+            return Err(no_device_behind("rdma_resolve_addr", peer));
+        }
+        id.resolve_address(route.peer)
+            .map_err(|error| unreachable(error, route.peer))?;
+        Ok(Box::new(Dialing {
+            devices: self.clone(),
+            channel: Arc::clone(id.channel()),
+            id: Some(id),
+            peer: route.peer,
+        }))
+    }
+
+    /// Listens. The cause of a failure is of the kind `AddrNotAvailable` while no device has the
+    /// address, and `AddrInUse` while another listener has.
+    pub fn listen(&self, address: SocketAddr, tos: Option<u8>) -> Result<Listener> {
+        let id = Id::bound(address, tos)?;
+        let device = id.context().map(|_| self.behind(&id)).transpose()?;
+        id.listen()?;
+        Ok(Listener {
+            id,
+            device,
+            devices: self.clone(),
+        })
+    }
+
+    fn behind(&self, id: &Id) -> Result<Arc<Device>> {
+        let mut open = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        open.retain(|device| device.strong_count() > 0);
+        let mut alive = open.iter().filter_map(Weak::upgrade);
+        if let Some(device) = alive.find(|device| device.serves(id)) {
+            return Ok(device);
+        }
+        let device = Device::open(id)?;
+        open.push(Arc::downgrade(&device));
+        Ok(device)
+    }
+
+    fn endpoint(&self, id: Id, request: Option<Terms>) -> Result<Box<dyn rdma::Endpoint>> {
+        let device = self.behind(&id)?;
+        Ok(Box::new(Endpoint {
+            id,
+            device,
+            request,
+        }))
+    }
+}
+
+/// Says in plain words why an address did not resolve.
+fn unreachable(error: Error, peer: SocketAddr) -> Error {
+    let peer = peer.ip();
+    let cause = match error.cause.raw_os_error() {
+        Some(libc::ENODEV | libc::EADDRNOTAVAIL) => format!(
+            "the route to {peer} has no RDMA device behind it; see `rdma link`, or use tcp://"
+        ),
+        Some(libc::ETIMEDOUT) => format!("{peer} does not answer; check the address and the link"),
+        _ => return error,
+    };
+    failure(error.call, ErrorKind::HostUnreachable, cause)
+}
+
+fn as_error(loss: Loss, call: &'static str) -> Error {
+    match loss {
+        Loss::Failed(error) => error,
+        other => failure(call, ErrorKind::ConnectionAborted, other.to_string()),
+    }
+}
+
+struct Dialing {
+    /// Until it becomes an endpoint.
+    id: Option<Id>,
+    channel: Arc<Channel>,
+    devices: Devices,
+    peer: SocketAddr,
+}
+
+impl rdma::Dialing for Dialing {
+    fn descriptor(&self) -> Descriptor {
+        Descriptor::of(&self.channel)
+    }
+
+    fn advance(&mut self) -> Result<Option<Box<dyn rdma::Endpoint>>> {
+        const CALL: &str = "rdma_resolve_route";
+        while let Some(id) = &self.id
+            && let Some((_, news)) = self.channel.next()?
+        {
+            match news {
+                News::AddressResolved => id.resolve_route()?,
+                News::RouteResolved => {
+                    let endpoint = self.id.take().map(|id| self.devices.endpoint(id, None));
+                    return endpoint.transpose();
+                }
+                News::DeviceRemoved => return Err(device_gone(CALL)),
+                News::Lost(loss) => return Err(unreachable(as_error(loss, CALL), self.peer)),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// A port that takes connection requests. Its descriptor is readable when there may be one.
+pub struct Listener {
+    id: Id,
+    device: Option<Arc<Device>>,
+    devices: Devices,
+}
+
+impl Listener {
+    /// The address, with the port that the kernel chose if we did not.
+    pub fn local(&self) -> SocketAddr {
+        self.id.addresses().0
+    }
+
+    /// The device behind the address, or `None` for a wildcard.
+    pub fn device(&self) -> Option<Arc<dyn rdma::Device>> {
+        Some(self.device.clone()?)
+    }
+
+    /// The next request, without waiting. After an error the listener is dead.
+    pub fn accept(&self) -> Result<Option<Box<dyn rdma::Endpoint>>> {
+        const CALL: &str = "rdma_listen";
+        while let Some((name, news)) = self.id.channel().next()? {
+            match news {
+                // A request on its way to a lane, whose trouble shows when it is accepted.
+                _ if name != self.id.name() => {}
+                News::Request(id, terms) => match self.devices.endpoint(id, Some(terms)) {
+                    Ok(endpoint) => return Ok(Some(endpoint)),
+                    Err(error) => tracing::warn!("rejected an RDMA connection: {error}"),
+                },
+                News::DeviceRemoved => {
+                    self.device.iter().for_each(|device| device.mark_gone());
+                    return Err(device_gone(CALL));
+                }
+                News::Lost(loss) => return Err(as_error(loss, CALL)),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.id.channel().as_fd()
+    }
+}
+
+pub(super) struct Endpoint {
+    pub(super) id: Id,
+    pub(super) device: Arc<Device>,
+    pub(super) request: Option<Terms>,
+}
+
+impl rdma::Endpoint for Endpoint {
+    fn device(&self) -> Arc<dyn rdma::Device> {
+        self.device.clone()
+    }
+
+    fn local(&self) -> SocketAddr {
+        self.id.addresses().0
+    }
+
+    fn peer(&self) -> SocketAddr {
+        self.id.addresses().1
+    }
+
+    fn request(&self) -> Option<&Terms> {
+        self.request.as_ref()
+    }
+
+    fn reject(self: Box<Self>, private_data: &[u8]) {
+        self.id.reject(private_data);
+    }
+}

@@ -1,0 +1,116 @@
+//! Turns the C libraries' ways of failing into errors that name the call, the cause and the cure.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::ptr::NonNull;
+
+use crate::memory::{LockedMemoryError, lockable};
+use crate::port::rdma::{Error, Result};
+
+/// A failure with a cause of our own wording.
+pub(super) fn failure(call: &'static str, kind: ErrorKind, cause: impl Into<String>) -> Error {
+    Error {
+        call,
+        cause: io::Error::new(kind, cause.into()),
+    }
+}
+
+/// The failure that `errno` describes.
+pub(super) fn last(call: &'static str) -> Error {
+    Error {
+        call,
+        cause: io::Error::last_os_error(),
+    }
+}
+
+/// Checks a call that returns zero, an error number, or -1 with `errno` set.
+pub(super) fn check(call: &'static str, status: c_int) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        -1 => Err(last(call)),
+        number => Err(Error {
+            call,
+            cause: io::Error::from_raw_os_error(number.saturating_abs()),
+        }),
+    }
+}
+
+/// Checks a call that returns an object, or null with `errno` set.
+pub(super) fn created<T>(call: &'static str, object: *mut T) -> Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(|| last(call))
+}
+
+/// Checks a destructor, which has nobody to tell, and says whether the device let go.
+pub(super) fn destroyed(call: &'static str, status: c_int) -> bool {
+    match check(call, status) {
+        Ok(()) => true,
+        // The kernel has destroyed a removed device's objects already.
+        Err(error) if error.cause.raw_os_error() == Some(libc::EIO) => true,
+        Err(error) => {
+            tracing::warn!("{error}");
+            false
+        }
+    }
+}
+
+/// Blames the locked-memory limit, if that is what a call which pins `needed` bytes ran into.
+pub(super) fn pinning(needed: usize) -> impl FnOnce(Error) -> Error {
+    move |error| {
+        let available = lockable();
+        let refused = matches!(error.cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM));
+        if !refused || available >= needed {
+            return error;
+        }
+        let cure = LockedMemoryError { needed, available };
+        Error {
+            cause: io::Error::new(ErrorKind::OutOfMemory, cure),
+            ..error
+        }
+    }
+}
+
+/// Explains why the connection manager would not open.
+pub(super) fn unavailable(error: Error) -> Error {
+    let (kind, cause) = match error.cause.raw_os_error() {
+        Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) if super::devices().is_empty() => (
+            ErrorKind::AddrNotAvailable,
+            "this machine has no RDMA device; use tcp://, or see `farblock doctor`",
+        ),
+        Some(libc::ENODEV | libc::ENOENT) => (
+            ErrorKind::AddrNotAvailable,
+            "/dev/infiniband/rdma_cm is missing; run `modprobe rdma_ucm`",
+        ),
+        Some(libc::EACCES) => (
+            ErrorKind::PermissionDenied,
+            "this user may not open /dev/infiniband/rdma_cm; install rdma-core's udev rules",
+        ),
+        _ => return error,
+    };
+    failure(error.call, kind, cause)
+}
+
+/// A local address that no device answers to.
+pub(super) fn no_device_behind(call: &'static str, address: IpAddr) -> Error {
+    let cause = format!(
+        "{address} has no RDMA device behind it; use the address of an interface that \
+         `rdma link` lists, or tcp://"
+    );
+    failure(call, ErrorKind::AddrNotAvailable, cause)
+}
+
+/// The device was removed, or failed for good.
+pub(super) fn device_gone(call: &'static str) -> Error {
+    failure(call, ErrorKind::NetworkDown, "the RDMA device went away")
+}
+
+/// One of the libraries' names for a number.
+///
+/// # Safety
+/// `name` is a C string that lives for ever.
+pub(super) unsafe fn text(name: *const c_char) -> &'static str {
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(name) }
+        .to_str()
+        .unwrap_or("unknown")
+}

@@ -1,0 +1,206 @@
+//! A device's asynchronous events. Any lane may read one, so each is passed to the lane it is for.
+
+use std::collections::HashMap;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rdma_sys::ibv_event_type::*;
+use rdma_sys::*;
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::cm::{Channel, Id, News, never_block};
+use super::device::Context;
+use super::error::check;
+use crate::port::rdma::{Error, LinkId, Result};
+
+/// What an asynchronous event means for a link, or for all of a lane's.
+#[derive(Clone, Copy)]
+pub(super) enum Notice {
+    /// A message came before the connection manager's confirmation.
+    Traffic,
+    /// The queue pair will take no more from the shared receive queue.
+    LastReceive,
+    /// The named event, and what it means.
+    Broken(&'static str, &'static str),
+}
+
+/// The events that matter, with their meanings.
+const NOTICES: [(u32, Notice); 7] = [
+    (IBV_EVENT_COMM_EST as u32, Notice::Traffic),
+    (IBV_EVENT_QP_LAST_WQE_REACHED as u32, Notice::LastReceive),
+    (
+        IBV_EVENT_QP_FATAL as u32,
+        Notice::Broken("IBV_EVENT_QP_FATAL", "the queue pair failed"),
+    ),
+    (
+        IBV_EVENT_QP_REQ_ERR as u32,
+        Notice::Broken("IBV_EVENT_QP_REQ_ERR", "the peer made an invalid request"),
+    ),
+    (
+        IBV_EVENT_QP_ACCESS_ERR as u32,
+        Notice::Broken(
+            "IBV_EVENT_QP_ACCESS_ERR",
+            "the peer used a key that it does not hold",
+        ),
+    ),
+    (
+        IBV_EVENT_CQ_ERR as u32,
+        Notice::Broken("IBV_EVENT_CQ_ERR", "the completion queue failed"),
+    ),
+    (
+        IBV_EVENT_SRQ_ERR as u32,
+        Notice::Broken("IBV_EVENT_SRQ_ERR", "the shared receive queue failed"),
+    ),
+];
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A descriptor that another thread can make readable.
+struct Flag(OwnedFd);
+
+impl Flag {
+    fn new() -> Result<Self> {
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        eventfd(0, flags).map(Self).map_err(|errno| Error {
+            call: "eventfd",
+            cause: errno.into(),
+        })
+    }
+
+    fn raise(&self) {
+        // It can fail only once the count nears 2^64.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+}
+
+/// A lane's notices, each for one link or for all. Its descriptor is readable when there are any.
+pub(super) struct Inbox {
+    notices: Mutex<Vec<(Option<LinkId>, Notice)>>,
+    flag: Flag,
+}
+
+impl Inbox {
+    pub(super) fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            notices: Mutex::default(),
+            flag: Flag::new()?,
+        }))
+    }
+
+    pub(super) fn take(&self) -> Vec<(Option<LinkId>, Notice)> {
+        // It fails only if the flag is down already.
+        let _ = rustix::io::read(&self.flag.0, &mut [0; 8]);
+        mem::take(&mut lock(&self.notices))
+    }
+}
+
+impl AsFd for Inbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.flag.0.as_fd()
+    }
+}
+
+/// Whom the events of a verbs object are for.
+type Subscriber = (Arc<Inbox>, Option<LinkId>);
+
+/// Knows who owns each of a device's queues, and whether the device is still there.
+pub(super) struct Switchboard {
+    /// By the address of the queue.
+    subscribers: Mutex<HashMap<usize, Subscriber>>,
+    gone: AtomicBool,
+    gone_flag: Flag,
+    /// Some drivers tell of their removal only through the connection manager, and then wait for
+    /// us to close the device. This identifier is there to hear it when no other is.
+    lookout: Option<(Mutex<Id>, Arc<Channel>)>,
+}
+
+impl Switchboard {
+    pub(super) fn new(context: &Context, first: &Id) -> Result<Self> {
+        never_block(context)?;
+        let mut address = first.addresses().0;
+        address.set_port(0);
+        let lookout = Id::bound(address, None).ok();
+        let lookout = lookout.filter(|id| id.context() == first.context());
+        Ok(Self {
+            subscribers: Mutex::default(),
+            gone: AtomicBool::new(false),
+            gone_flag: Flag::new()?,
+            lookout: lookout.map(|id| {
+                let channel = Arc::clone(id.channel());
+                (Mutex::new(id), channel)
+            }),
+        })
+    }
+
+    pub(super) fn subscribe<T>(&self, queue: *mut T, inbox: &Arc<Inbox>, link: Option<LinkId>) {
+        lock(&self.subscribers).insert(queue.addr(), (Arc::clone(inbox), link));
+    }
+
+    /// Comes before the queue is destroyed, after which its address may be another's.
+    pub(super) fn unsubscribe<T>(&self, queue: *mut T) {
+        lock(&self.subscribers).remove(&queue.addr());
+    }
+
+    pub(super) fn is_gone(&self) -> bool {
+        self.gone.load(Ordering::Acquire)
+    }
+
+    pub(super) fn mark_gone(&self) {
+        self.gone.store(true, Ordering::Release);
+        self.gone_flag.raise();
+    }
+
+    /// With the context's own, the descriptors that call for [`Self::dispatch`]. One stays
+    /// readable once the device is gone.
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let lookout = self.lookout.iter().map(|(_, channel)| channel.as_fd());
+        lookout.chain([self.gone_flag.0.as_fd()])
+    }
+
+    /// Reads and acknowledges every event, and fills the inboxes.
+    pub(super) fn dispatch(&self, context: &Context) {
+        while let Some((_, channel)) = &self.lookout
+            && let Ok(Some((_, news))) = channel.next()
+        {
+            if matches!(news, News::DeviceRemoved) {
+                self.mark_gone();
+            }
+        }
+        loop {
+            let mut event = MaybeUninit::<ibv_async_event>::zeroed();
+            let event = event.as_mut_ptr();
+            // SAFETY: the context is open, and the event can be written.
+            let status = unsafe { ibv_get_async_event(context.as_ptr(), event) };
+            if let Err(error) = check("ibv_get_async_event", status) {
+                if error.cause.raw_os_error() == Some(libc::EIO) {
+                    self.mark_gone();
+                }
+                return;
+            }
+            // SAFETY: the event is initialised. Its type is read as a number, since a newer kernel
+            // has more types than the bindings' enum.
+            let (kind, queue) = unsafe {
+                let kind = (&raw const (*event).event_type).cast::<u32>().read();
+                (kind, (*event).element.qp.addr())
+            };
+            self.deliver(kind, queue);
+            // SAFETY: it is acknowledged once. Until now, its queue could not be destroyed.
+            unsafe { ibv_ack_async_event(event) };
+        }
+    }
+
+    fn deliver(&self, kind: u32, queue: usize) {
+        if kind == IBV_EVENT_DEVICE_FATAL as u32 {
+            self.mark_gone();
+        } else if let Some((_, notice)) = NOTICES.iter().find(|known| known.0 == kind)
+            && let Some((inbox, link)) = lock(&self.subscribers).get(&queue)
+        {
+            lock(&inbox.notices).push((*link, *notice));
+            inbox.flag.raise();
+        }
+    }
+}

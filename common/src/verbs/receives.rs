@@ -1,0 +1,148 @@
+//! Posting receives, and the shared receive queue.
+
+use std::cell::RefCell;
+use std::ffi::c_int;
+use std::io::ErrorKind;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use super::chain::{NO_ENTRY, entry};
+use super::completions::{ENTRY_BYTES, WorkId};
+use super::device::Device;
+use super::error::{check, created, destroyed, failure, pinning};
+use super::notices::Inbox;
+use crate::port::rdma::{Error, Receive, Result};
+
+/// A list of receives as verbs wants it. It allocates only to grow past its longest so far.
+#[derive(Default)]
+pub(super) struct ReceiveList {
+    requests: Vec<ibv_recv_wr>,
+    entries: Vec<[ibv_sge; 2]>,
+}
+
+impl ReceiveList {
+    pub(super) fn reserve(&mut self, len: usize) {
+        self.requests.reserve(len);
+        self.entries.reserve(len);
+    }
+
+    pub(super) fn push(&mut self, id: WorkId, receive: &Receive) {
+        let body = receive.body.as_ref();
+        self.entries
+            .push([entry(&receive.head), body.map_or(NO_ENTRY, entry)]);
+        self.requests.push(ibv_recv_wr {
+            wr_id: id.into(),
+            next: ptr::null_mut(),
+            sg_list: ptr::null_mut(),
+            num_sge: 1 + c_int::from(body.is_some()),
+        });
+    }
+
+    /// Links the list, gives `post` its first request and a place for the one that fails, and
+    /// empties it.
+    pub(super) fn post(
+        &mut self,
+        post: impl FnOnce(*mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
+    ) -> c_int {
+        let mut next = ptr::null_mut();
+        for (request, entries) in self.requests.iter_mut().zip(&mut self.entries).rev() {
+            request.sg_list = entries.as_mut_ptr();
+            request.next = next;
+            next = request;
+        }
+        let status = if next.is_null() {
+            0
+        } else {
+            post(next, &mut ptr::null_mut())
+        };
+        self.requests.clear();
+        self.entries.clear();
+        status
+    }
+}
+
+pub(super) fn overfull(call: &'static str) -> Error {
+    failure(
+        call,
+        ErrorKind::InvalidInput,
+        "more was posted than the queue holds",
+    )
+}
+
+/// A shared receive queue, and the claims on the memory that is posted to it.
+pub(super) struct SharedQueue {
+    raw: NonNull<ibv_srq>,
+    slots: RefCell<Slots>,
+    device: Arc<Device>,
+}
+
+struct Slots {
+    posted: Vec<Option<Receive>>,
+    vacant: Vec<usize>,
+}
+
+impl SharedQueue {
+    pub(super) fn new(device: &Arc<Device>, inbox: &Arc<Inbox>, size: u32) -> Result<Self> {
+        let mut attributes = ibv_srq_init_attr {
+            srq_context: ptr::null_mut(),
+            attr: ibv_srq_attr {
+                max_wr: size,
+                max_sge: 2,
+                srq_limit: 0,
+            },
+        };
+        let size = size as usize;
+        // SAFETY: the queue keeps the domain alive.
+        let raw = unsafe { ibv_create_srq(device.domain(), &raw mut attributes) };
+        let raw = created("ibv_create_srq", raw).map_err(pinning(size * ENTRY_BYTES))?;
+        device.switchboard.subscribe(raw.as_ptr(), inbox, None);
+        Ok(Self {
+            raw,
+            slots: RefCell::new(Slots {
+                posted: (0..size).map(|_| None).collect(),
+                vacant: (0..size).collect(),
+            }),
+            device: Arc::clone(device),
+        })
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut ibv_srq {
+        self.raw.as_ptr()
+    }
+
+    pub(super) fn post(&self, receives: &mut Vec<Receive>, list: &mut ReceiveList) -> Result<()> {
+        const CALL: &str = "ibv_post_srq_recv";
+        let Slots { posted, vacant } = &mut *self.slots.borrow_mut();
+        let left = vacant.len().checked_sub(receives.len());
+        let taken = vacant.drain(left.ok_or_else(|| overfull(CALL))?..);
+        for (slot, receive) in taken.zip(receives.drain(..)) {
+            list.push(WorkId::Shared(slot), &receive);
+            posted[slot] = Some(receive);
+        }
+        // SAFETY: the list is whole, and the slots keep its memory until it completes.
+        let status =
+            list.post(|first, bad| unsafe { ibv_post_srq_recv(self.as_ptr(), first, bad) });
+        check(CALL, status)
+    }
+
+    /// The receive that has completed.
+    pub(super) fn take(&self, slot: usize) -> Option<Receive> {
+        let Slots { posted, vacant } = &mut *self.slots.borrow_mut();
+        let receive = posted.get_mut(slot)?.take()?;
+        vacant.push(slot);
+        Some(receive)
+    }
+}
+
+impl Drop for SharedQueue {
+    fn drop(&mut self) {
+        self.device.switchboard.unsubscribe(self.as_ptr());
+        // SAFETY: its queue pairs kept it alive, so none is left.
+        if !destroyed("ibv_destroy_srq", unsafe { ibv_destroy_srq(self.as_ptr()) }) {
+            // The device may yet write this memory, so it must never be reused.
+            std::mem::take(&mut self.slots.get_mut().posted).leak();
+        }
+    }
+}

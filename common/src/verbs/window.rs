@@ -1,0 +1,103 @@
+//! Type-2 memory windows: keys that work on one queue pair, and that we can kill by ourselves.
+
+use std::io::ErrorKind;
+use std::mem;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use super::device::{Device, MemoryRegion, permit, remote_flags};
+use super::error::{check, created, destroyed, failure};
+use crate::memory::Span;
+use crate::port::rdma::{Access, Registration, Result};
+use crate::wire::{Remote, RemoteKey};
+
+pub(super) struct Window {
+    /// Until it is revoked.
+    raw: Option<NonNull<ibv_mw>>,
+    key: RemoteKey,
+    access: Access,
+    span: Span,
+    memory: Arc<MemoryRegion>,
+}
+
+impl Window {
+    pub(super) fn new(
+        device: &Arc<Device>,
+        registration: &Registration,
+        span: Span,
+        access: Access,
+    ) -> Result<Self> {
+        const CALL: &str = "ibv_alloc_mw";
+        let memory = Arc::clone(&registration.handle).downcast::<MemoryRegion>();
+        let memory = memory.ok().filter(|memory| {
+            Arc::ptr_eq(&memory.device, device) && memory.region.id() == span.region_id()
+        });
+        let Some(memory) = memory.filter(|memory| memory.bindable && !span.is_empty()) else {
+            let cause = "the device cannot bind a window to this memory";
+            return Err(failure(CALL, ErrorKind::Unsupported, cause));
+        };
+        permit(CALL, &memory.region, access)?;
+        // SAFETY: the memory region keeps the domain alive.
+        let raw = unsafe { ibv_alloc_mw(device.domain(), ibv_mw_type::IBV_MW_TYPE_2) };
+        let raw = created(CALL, raw.unwrap_or(ptr::null_mut()))?;
+        // SAFETY: it has just been created.
+        let [high, upper, lower, tag] = unsafe { raw.as_ref() }.rkey.to_be_bytes();
+        Ok(Self {
+            raw: Some(raw),
+            // A bind chooses the key's last byte, which must change.
+            key: RemoteKey(u32::from_be_bytes([
+                high,
+                upper,
+                lower,
+                tag.wrapping_add(1),
+            ])),
+            access,
+            span,
+            memory,
+        })
+    }
+
+    /// What the peer will call the window's start.
+    pub(super) fn remote(&self) -> Remote {
+        Remote {
+            address: self.span.address(),
+            key: self.key,
+        }
+    }
+
+    pub(super) fn binding(&self) -> Option<bind_mw_t> {
+        Some(bind_mw_t {
+            mw: self.raw?.as_ptr(),
+            rkey: self.key.0,
+            bind_info: ibv_mw_bind_info {
+                mr: self.memory.raw.as_ptr(),
+                addr: self.span.address(),
+                length: self.span.len() as u64,
+                mw_access_flags: remote_flags(self.access).0,
+            },
+        })
+    }
+
+    /// Kills the key. After a failure it is still alive.
+    pub(super) fn revoke(&mut self) -> Result<()> {
+        if let Some(raw) = self.raw {
+            // SAFETY: the window is ours, and is forgotten once it is freed.
+            check("ibv_dealloc_mw", unsafe { ibv_dealloc_mw(raw.as_ptr()) })?;
+            self.raw = None;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        let Some(raw) = self.raw else { return };
+        // SAFETY: the window is ours.
+        if !destroyed("ibv_dealloc_mw", unsafe { ibv_dealloc_mw(raw.as_ptr()) }) {
+            // The peer may still reach this memory, so it must never be reused.
+            mem::forget(self.span.clone());
+        }
+    }
+}
