@@ -1,0 +1,140 @@
+"""What is compared with what, and the ratio that farblock aims for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from . import clients, jobs, servers
+from .jobs import Job
+from .options import Options, in_lab
+from .rig import Store
+
+
+@dataclass(frozen=True)
+class Stack:
+    server: servers.Server
+    client: clients.Client
+    store: Store = "memory"
+    delay_ms: int = 0
+    """Added each way on the lab's cable."""
+
+    @property
+    def settings(self) -> str:
+        return "; ".join(filter(None, (self.server.settings, self.client.settings)))
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Where it has several stacks, a trial picks the fastest for each job."""
+
+    name: str
+    stacks: tuple[Stack, ...]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    title: str
+    ours: Contender
+    peer: Contender
+    jobs: tuple[Job, ...] = jobs.STANDARD
+    goals: Mapping[Job, float] = field(default_factory=dict)
+
+
+def _one(
+    name: str,
+    server: servers.Server,
+    client: clients.Client,
+    store: Store = "memory",
+    delay_ms: int = 0,
+) -> Contender:
+    return Contender(name, (Stack(server, client, store, delay_ms),))
+
+
+def _goals(deep: float, rest: float) -> dict[Job, float]:
+    return {job: deep if job.depth == 32 else rest for job in jobs.STANDARD}
+
+
+NBD = Contender(
+    "nbdfuse + nbdkit",
+    (
+        Stack(servers.Nbdkit(threads=16), clients.Nbdfuse("-C 4")),
+        Stack(servers.Nbdkit(threads=1), clients.Nbdfuse("-C 1")),
+        Stack(servers.Nbdkit(threads=1), clients.Nbdfuse("-C 4")),
+    ),
+)
+
+
+def over_tcp(options: Options) -> dict[str, Comparison]:
+    target = servers.Farblock("tcp", options.serve_options)
+    mount = clients.Mount(options.mount_options)
+    mounted = _one("farblock mount", target, mount)
+
+    pinned = servers.Farblock("tcp", f"--threads 1 {options.serve_options}", one_core=True)
+    spdk_targets = (servers.Spdk(), servers.Spdk(in_capsule=128 << 10, receive_pipe=False))
+    spdk = Contender("SPDK", tuple(Stack(server, clients.SpdkPerf()) for server in spdk_targets))
+    return {
+        "mount": Comparison("fio through a FUSE mount, TCP", mounted, NBD, goals=_goals(3, 1.5)),
+        "ceiling": Comparison(
+            "The mount as a share of a FUSE file system that does nothing",
+            mounted,
+            _one("ceiling", servers.NoServer(), clients.Ceiling()),
+        ),
+        "disk": Comparison(
+            "An image on a disk, with O_DIRECT, TCP",
+            _one("farblock mount", target, mount, store="disk"),
+            _one("the bare file", servers.NoServer(), clients.BareFile(), store="disk"),
+            (jobs.SMALL_READS,),
+        ),
+        "target": Comparison(
+            "Targets on one core, under spdk_nvme_perf, TCP",
+            _one("farblock serve", pinned, clients.SpdkPerf()),
+            spdk,
+            goals=_goals(1.1, 1),
+        ),
+        "initiator": Comparison(
+            "Initiators on one core, on farblock's target, TCP",
+            _one("farblock bench", pinned, clients.Bench(options.bench_options, one_core=True)),
+            _one("spdk_nvme_perf", pinned, clients.SpdkPerf()),
+            goals=_goals(1, 1),
+        ),
+    }
+
+
+def over_rdma(options: Options) -> dict[str, Comparison]:
+    def target(more: str = "") -> servers.Farblock:
+        return servers.Farblock("rdma", f"{more} {options.serve_options}".strip())
+
+    def extension(title: str, server: servers.Farblock, job: Job, delay_ms: int = 0) -> Comparison:
+        plain = clients.Bench(f"--no-extensions {options.bench_options}")
+        return Comparison(
+            title + (f", {delay_ms} ms of delay each way" if delay_ms else ""),
+            _one("farblock bench", server, bench, delay_ms=delay_ms),
+            _one("--no-extensions", server, plain, delay_ms=delay_ms),
+            (job,),
+            {job: 1.5},
+        )
+
+    def against(peer: Contender, title: str, ours: Contender, goal: float) -> Comparison:
+        # Emulation makes every job slow to start, so the lab takes one unless asked for more.
+        usual = (jobs.SMALL_READS,) if in_lab() else jobs.STANDARD
+        return Comparison(title, ours, peer, usual, {jobs.SMALL_READS: goal})
+
+    bench, host = clients.Bench(options.bench_options), clients.LinuxHost()
+    linux = Contender("Linux", tuple(Stack(servers.Nvmet(mode), host) for mode in (True, False)))
+    return {
+        "rdma-target": against(
+            linux, "Targets under Linux's host, RDMA", _one("farblock serve", target(), host), 1
+        ),
+        "rdma-stack": against(
+            linux, "Host and target together, RDMA", _one("farblock bench", target(), bench), 1.3
+        ),
+        "rdma-mount": against(
+            NBD,
+            "fio through a FUSE mount, RDMA against NBD's TCP",
+            _one("farblock mount", target(), clients.Mount(options.mount_options)),
+            4,
+        ),
+        "one-sided": extension("One-sided reads, RDMA", target("--one-sided read"), jobs.LONE_READ),
+        "slots": extension(
+            "Write slots, RDMA", target("--backend uring"), jobs.LONE_LARGE_WRITE, int(in_lab())
+        ),
+    }

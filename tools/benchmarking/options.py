@@ -1,0 +1,167 @@
+"""The command line."""
+
+import argparse
+import ipaddress
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from .jobs import BY_NAME
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+BUILD = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "build")
+
+NEED_SPDK = ("target", "initiator")
+OVER_TCP = ("mount", "ceiling", "disk", *NEED_SPDK, "footprint")
+OVER_RDMA = ("rdma-target", "rdma-stack", "rdma-mount", "one-sided", "slots")
+GROUPS = {"tcp": OVER_TCP, "rdma": OVER_RDMA}
+
+DESCRIPTION = """\
+Runs farblock and its peers in turn, on one image and the same cores, and writes a table,
+JSON and a chart. Without a name, every comparison runs, which takes about 15 minutes.
+
+  mount         fio through our mount, against nbdfuse and nbdkit
+  ceiling       the same, against a FUSE file system that does nothing
+  disk          the same with the image on a disk, against fio on the bare file
+  target        our target against SPDK's, both under spdk_nvme_perf (needs --spdk)
+  initiator     farblock bench against spdk_nvme_perf, on our target (needs --spdk)
+  footprint     processor time when idle, and memory when busy
+  tcp           all of the above
+
+  rdma-target   our target against Linux's nvmet, both under Linux's host
+  rdma-stack    farblock bench on our target, against Linux's host on nvmet
+  rdma-mount    fio through our mount, against nbdfuse and nbdkit
+  one-sided     one-sided reads, against --no-extensions
+  slots         write slots, against --no-extensions
+  rdma          these five; without --address they run in tools/lab
+
+Between two machines, run it on the initiator, as root on both:
+
+  tools/benchmark --target-host root@storage --address 192.0.2.7
+"""
+
+
+@dataclass
+class Options:
+    names: list[str]
+    jobs: list[str] | None
+    rounds: int
+    seconds: int
+    no_trial: bool
+    build: bool
+    binary: Path
+    spdk: Path | None
+    output: Path
+    render: Path | None
+    disk_dir: str
+    cores: tuple[int, int] | None
+    serve_options: str
+    mount_options: str
+    bench_options: str
+    target_host: str | None
+    address: str | None
+    source: str | None
+    ssh: str
+
+    @property
+    def ceiling(self) -> Path:
+        return self.binary.parent / "examples/ceiling"
+
+
+def in_lab() -> bool:
+    return "FARBLOCK_LAB" in os.environ
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def pair(text: str) -> tuple[int, int]:
+    first, second = map(int, text.split(","))
+    return first, second
+
+
+def address(text: str) -> str:
+    return str(ipaddress.ip_address(text))
+
+
+def path(text: str) -> Path:
+    return Path(text).resolve()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "tools/benchmark",
+        usage="%(prog)s [NAME...] [OPTION...]",
+        description=DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("names", nargs="*", help=argparse.SUPPRESS)
+    add(
+        "--job",
+        dest="jobs",
+        action="append",
+        choices=BY_NAME,
+        metavar="JOB",
+        help=f"run this job in place of the usual ones; may be repeated: {', '.join(BY_NAME)}",
+    )
+    add("--rounds", type=count, default=5, metavar="N", help="default: 5")
+    add("--seconds", type=count, default=2, metavar="N", help="of each run; default: 2")
+    add("--no-trial", action="store_true", help="do not search for each peer's best settings")
+    add(
+        "--binary",
+        type=path,
+        metavar="FILE",
+        help="a farblock that is already built, with examples/ceiling beside it",
+    )
+    add("--spdk", type=path, metavar="DIR", help="an SPDK that is already built, on each machine")
+    add(
+        "--output",
+        type=path,
+        default=BUILD / "benchmark",
+        metavar="DIR",
+        help="for results.md, results.json and results.svg; default: build/benchmark",
+    )
+    add("--render", type=path, metavar="JSON", help="measure nothing, and draw these results")
+    add(
+        "--disk-dir",
+        default="/var/tmp",
+        metavar="DIR",
+        help="for the images on a disk; default: /var/tmp",
+    )
+    add(
+        "--cores",
+        type=pair,
+        metavar="T,I",
+        help="of the target and the initiator, where each gets one; default: the first and last",
+    )
+    for command in ("serve", "mount", "bench"):
+        add(f"--{command}-options", default="", metavar="=TEXT", help=f"for farblock {command}")
+    add("--target-host", metavar="HOST", help="run the targets there, through ssh")
+    add("--address", type=address, metavar="IP", help="the target's, on its RDMA card")
+    add("--source", type=address, metavar="IP", help="the initiator's, on its RDMA card")
+    add("--ssh", default="ssh", metavar="COMMAND", help="ssh, with any options")
+    return parser
+
+
+def parse() -> Options:
+    parser = _parser()
+    given = parser.parse_intermixed_args()
+    names = []
+    for name in given.names or GROUPS:
+        if name in GROUPS:
+            names += [one for one in GROUPS[name] if given.spdk or one not in NEED_SPDK]
+        elif name not in OVER_TCP + OVER_RDMA:
+            parser.error(f"no comparison is called {name}; see --help")
+        elif name in NEED_SPDK and not given.spdk:
+            parser.error(f"{name} needs --spdk DIR")
+        else:
+            names.append(name)
+    if given.target_host and not given.address:
+        parser.error("--target-host needs --address, at which the initiator reaches it")
+    given.names, given.build = names, not given.binary
+    given.binary = given.binary or BUILD / "release/farblock"
+    return Options(**vars(given))
