@@ -6,7 +6,7 @@ use farblock_tests::Transport::{self, Rdma, Tcp};
 use farblock_tests::fio::{Job, Load};
 use farblock_tests::linux::{Host, KernelLog, nvme_options};
 use farblock_tests::scenarios::mount::{exercise, saturate};
-use farblock_tests::{KIB, MIB, Sandbox, Target, noise, wait_until};
+use farblock_tests::{KIB, MIB, Sandbox, Target, assert_same, noise, wait_until};
 
 /// What Linux says by itself, as a warning, about any target.
 const ROUTINE: &[&str] = &["resetting controller"];
@@ -112,6 +112,42 @@ fn nvme_cli_works_under_load_over_rdma() {
 #[test]
 fn nvme_cli_works_under_load_over_tcp() {
     nvme_cli_works_under_load(Tcp);
+}
+
+#[test]
+fn bad_commands_over_rdma_get_an_error_status() {
+    let sandbox = Sandbox::new();
+    let content = noise(1, MIB);
+    fs::write(sandbox.path("disk.img"), &content).unwrap();
+    let target = sandbox.serve(Rdma, "disk.img");
+    let host = connect(&sandbox, &target, "");
+    let disk = host.disk();
+    for (command, status) in [
+        ("-o 2 -r -l 512 --cdw10 2048", "LBA Out of Range"),
+        ("-o 1 -w -l 1024 --cdw10 2047 --cdw12 1", "LBA Out of Range"),
+        ("-o 1 -w -l 16384 --cdw12 63", "Data SGL Length Invalid"),
+        ("-o 0x74", "Invalid Command Opcode"),
+        // Advertise, from a host that has not switched the extensions on.
+        ("-o 0x82 -r -l 32 --cdw10 2", "Invalid"),
+    ] {
+        let outcome = sandbox.try_sh(&format!(
+            "nvme io-passthru {disk} -n 1 {command} </dev/zero"
+        ));
+        assert!(outcome.stderr.contains(status), "{outcome:?}");
+    }
+    sandbox.sh(&format!("cmp {disk} disk.img"));
+    assert_same(&fs::read(sandbox.path("disk.img")).unwrap(), &content);
+}
+
+#[test]
+fn a_wildcard_listener_advertises_the_address_dialled() {
+    let sandbox = Sandbox::new();
+    let arguments = "disk.img --size 1M --listen rdma://0.0.0.0:14418 --allow-any-host";
+    let _target = Target::start(&sandbox, arguments);
+    let options = nvme_options(&sandbox, &format!("rdma://{}:14418", Rdma.address()));
+    let hosts = Host::made_by(&sandbox, &format!("nvme connect-all {options}"));
+    let address = format!("traddr={},trsvcid=14418", Rdma.address());
+    assert!(hosts[0].attribute("address").starts_with(&address));
 }
 
 #[test]

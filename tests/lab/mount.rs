@@ -27,3 +27,8 @@ scenarios!(Rdma, file:
 fn an_ordinary_user_runs_both_ends_over_tcp() {
     scenarios::mount::an_ordinary_user_runs_both_ends(Transport::Tcp);
 }
+
+#[test]
+fn the_demo_finds_the_rdma_device() {
+    scenarios::demo::runs("", "Using RDMA");
+}

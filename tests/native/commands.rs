@@ -4,7 +4,8 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use farblock_tests::Transport::Tcp;
-use farblock_tests::{Counters, MIB, Sandbox, binary};
+use farblock_tests::scenarios::demo;
+use farblock_tests::{Counters, MIB, Sandbox};
 
 #[test]
 fn sizes_are_taken_as_people_type_them() {
@@ -101,17 +102,5 @@ fn wrong_usage_has_its_own_exit_status() {
 
 #[test]
 fn the_demo_runs() {
-    let sandbox = Sandbox::new();
-    let sandbox = sandbox
-        .with_env("FARBLOCK_BINARY", binary().to_str().unwrap())
-        .with_env("TMPDIR", sandbox.path("").to_str().unwrap());
-    let output = sandbox.sh(&format!(
-        "'{}/../tools/demo' --tcp",
-        env!("CARGO_MANIFEST_DIR")
-    ));
-    assert!(
-        output.contains("Using TCP") && output.contains("intact"),
-        "{output}"
-    );
-    assert_eq!(sandbox.sh("ls"), "");
+    demo::runs("--tcp", "Using TCP");
 }

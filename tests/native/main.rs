@@ -3,6 +3,7 @@
 mod bad_input;
 mod commands;
 mod discovery;
+mod lesser_target;
 mod malformed;
 mod mount;
 mod stream;

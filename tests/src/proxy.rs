@@ -6,6 +6,9 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
+use farblock_common::wire::IdentifyController;
+use zerocopy::FromBytes;
+
 use crate::{Transport, address_of};
 
 /// Which way bytes travel.
@@ -38,6 +41,7 @@ struct State {
     split: Option<fastrand::Rng>,
     damage: Option<(Direction, usize)>,
     flipped: usize,
+    disguise: Option<fn(&mut IdentifyController)>,
     delay: Duration,
     closed: bool,
 }
@@ -90,6 +94,11 @@ impl Proxy {
     /// How many bits it has flipped.
     pub fn flipped(&self) -> usize {
         self.shared.lock().flipped
+    }
+
+    /// Has `edit` change what a farblock target says of itself.
+    pub fn disguise(&self, edit: fn(&mut IdentifyController)) {
+        self.shared.lock().disguise = Some(edit);
     }
 
     /// Waits this long before passing on each segment.
@@ -173,6 +182,9 @@ impl Shared {
                 .wait_while(self.lock(), |state| index < state.held)
                 .unwrap();
             state.damage(direction, segment);
+            if let Some(edit) = state.disguise {
+                identity_in(segment).map(edit);
+            }
             let (delay, split) = (state.delay, state.split.as_mut().map(fastrand::Rng::fork));
             drop(state);
             thread::sleep(delay);
@@ -196,6 +208,17 @@ impl State {
             self.flipped += 1;
         }
     }
+}
+
+/// The target's Identify Controller data, which it sends in one piece.
+fn identity_in(segment: &mut [u8]) -> Option<&mut IdentifyController> {
+    let is_identity = |bytes| {
+        IdentifyController::ref_from_bytes(bytes).is_ok_and(|id| id.offer.extensions().is_some())
+    };
+    let mut windows = segment.windows(size_of::<IdentifyController>());
+    let start = windows.position(is_identity)?;
+    let (identity, _) = IdentifyController::mut_from_prefix(&mut segment[start..]).ok()?;
+    Some(identity)
 }
 
 fn send(mut to: &TcpStream, mut bytes: &[u8], split: Option<fastrand::Rng>) -> io::Result<()> {
