@@ -5,3 +5,4 @@ mod fast_path;
 mod linux_host;
 mod mount;
 mod nvmet;
+mod verbs;

@@ -21,6 +21,7 @@ mod mount;
 mod process;
 mod proxy;
 mod raw_host;
+pub mod rdma;
 mod report;
 mod sandbox;
 pub mod scenarios;

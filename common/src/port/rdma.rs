@@ -177,6 +177,8 @@ pub enum Atomic {
 pub enum Work {
     /// SEND of a message, and of in-capsule data after it.
     Send { head: Message, body: Option<Local> },
+    /// SEND of a message that also kills one of the peer's keys, as the peer asked.
+    SendAndInvalidate { head: Message, key: RemoteKey },
     /// RDMA WRITE, of zero bytes without `from`. An immediate uses up one of the peer's receives.
     Write {
         from: Option<Local>,
@@ -197,7 +199,7 @@ impl Work {
         match self {
             Self::Send { body: local, .. } | Self::Write { from: local, .. } => local.as_ref(),
             Self::Read { into, .. } | Self::Atomic { into, .. } => Some(into),
-            Self::Bind(_) => None,
+            Self::SendAndInvalidate { .. } | Self::Bind(_) => None,
         }
     }
 }

@@ -8,7 +8,7 @@ use rdma_sys::*;
 
 use super::completions::WorkId;
 use crate::port::rdma::{Atomic, Local};
-use crate::wire::Remote;
+use crate::wire::{Remote, RemoteKey};
 
 /// Fills the place of a scatter entry that is not used.
 pub(super) const NO_ENTRY: ibv_sge = ibv_sge {
@@ -74,6 +74,13 @@ impl Chain {
     }
 }
 
+/// The first bytes of a SEND.
+pub(super) enum Head<'a> {
+    /// Copied as the chain is posted, so they must stay put until then.
+    Inline(&'a [u8]),
+    Staged(Local),
+}
+
 /// A request that has yet to be told what to do.
 pub(super) struct Draft<'a> {
     request: &'a mut ibv_send_wr,
@@ -94,19 +101,23 @@ impl Draft<'_> {
         };
     }
 
-    /// A SEND of bytes that are copied as it is posted, and must stay put until then.
-    pub(super) fn send_inline(mut self, bytes: &[u8]) {
-        let entry = ibv_sge {
-            addr: bytes.as_ptr().expose_provenance() as u64,
-            length: bytes.len().try_into().expect("a short message"),
-            lkey: 0,
+    pub(super) fn send(mut self, head: Head, body: Option<&Local>, invalidate: Option<RemoteKey>) {
+        let head = match head {
+            Head::Staged(local) => entry(&local),
+            Head::Inline(bytes) => {
+                self.request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+                ibv_sge {
+                    addr: bytes.as_ptr().expose_provenance() as u64,
+                    length: bytes.len().try_into().expect("a short message"),
+                    lkey: 0,
+                }
+            }
         };
-        self.set(IBV_WR_SEND, (!bytes.is_empty()).then_some(entry));
-        self.request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
-    }
-
-    pub(super) fn send(mut self, head: ibv_sge, body: Option<&Local>) {
-        self.set(IBV_WR_SEND, Some(head));
+        let opcode = invalidate.map_or(IBV_WR_SEND, |_| IBV_WR_SEND_WITH_INV);
+        self.set(opcode, Some(head).filter(|head| head.length > 0));
+        self.request
+            .imm_data_invalidated_rkey_union
+            .invalidated_rkey = invalidate.unwrap_or_default().0;
         if let Some(body) = body {
             self.entries[1] = entry(body);
             self.request.num_sge = 2;

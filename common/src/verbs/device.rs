@@ -12,10 +12,14 @@ use rdma_sys::*;
 use super::cm::Id;
 use super::error::{check, created, destroyed, device_gone, failure, pinning};
 use super::lane::Lane;
+use super::lookout::Lookout;
 use super::notices::Switchboard;
 use crate::memory::{PAGE, Region};
 use crate::port::rdma::{self, Access, Limits, LocalKey, Registration, Result};
 use crate::wire::RemoteKey;
+
+/// The vendor whose windows end at 2 GiB.
+const MELLANOX: u32 = 0x02c9;
 
 /// A device context of our own. Its descriptor carries the asynchronous events.
 pub(super) struct Context(NonNull<ibv_context>);
@@ -79,6 +83,8 @@ pub(super) struct Device {
     limits: Limits,
     /// The most entries in a completion queue.
     pub(super) completion_entries: u32,
+    /// The most bytes in a window.
+    pub(super) window_bytes: usize,
     domain: NonNull<ibv_pd>,
     pub(super) context: Context,
     pub(super) switchboard: Switchboard,
@@ -91,12 +97,12 @@ unsafe impl Sync for Device {}
 
 impl Device {
     /// Opens the device that an identifier is bound to.
-    pub(super) fn open(id: &Id) -> Result<Arc<Self>> {
+    pub(super) fn open(id: &Id, lookout: Option<Arc<Lookout>>) -> Result<Arc<Self>> {
         let theirs = id.context().ok_or_else(|| device_gone("ibv_open_device"))?;
         // SAFETY: the identifier keeps the connection manager's context open.
         let context = unsafe { Context::open((*theirs.as_ptr()).device) }?;
         let attributes = context.attributes()?;
-        let switchboard = Switchboard::new(&context, id)?;
+        let switchboard = Switchboard::new(&context, lookout)?;
         // SAFETY: the context is open.
         let domain = created("ibv_alloc_pd", unsafe { ibv_alloc_pd(context.as_ptr()) })?;
         Ok(Arc::new_cyclic(|this| Self {
@@ -104,6 +110,11 @@ impl Device {
             name: name_of(context.device()),
             limits: limits(context.device(), &attributes),
             completion_entries: count(attributes.max_cqe),
+            // No attribute tells, and a bind that is refused would take its connection with it.
+            window_bytes: match attributes.vendor_id {
+                MELLANOX => 1 << 31,
+                _ => usize::MAX,
+            },
             domain,
             context,
             switchboard,
@@ -234,6 +245,8 @@ impl rdma::Device for Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
+        // A listener may have heard of a removal that the lookout has yet to act on.
+        self.switchboard.dispatch(&self.context);
         // SAFETY: its objects kept the device alive, so none is left.
         destroyed("ibv_dealloc_pd", unsafe { ibv_dealloc_pd(self.domain()) });
     }

@@ -3,11 +3,12 @@
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::cm::{Channel, Id, News};
 use super::device::Device;
 use super::error::{device_gone, failure, no_device_behind};
+use super::lookout::Lookout;
 use crate::port::rdma::{self, Error, Loss, Result, Terms};
 use crate::port::{Descriptor, Route};
 
@@ -16,11 +17,19 @@ use crate::port::{Descriptor, Route};
 /// A device stays open only while something refers to it, since the kernel may wait for that
 /// before it lets the device be removed.
 #[derive(Clone, Default)]
-pub struct Devices(Arc<Mutex<Vec<Weak<Device>>>>);
+pub struct Devices(Arc<Mutex<Known>>);
+
+#[derive(Default)]
+struct Known {
+    devices: Vec<Weak<Device>>,
+    /// One for each device that has been used, whether or not it is open now.
+    lookouts: Vec<Arc<Lookout>>,
+}
 
 impl Devices {
     /// Starts resolving a route.
     pub fn dial(&self, route: &Route) -> Result<Box<dyn rdma::Dialing>> {
+        drop(self.known());
         let id = match route.source {
             Some(source) => Id::bound(SocketAddr::new(source, 0), route.tos)?,
             None => Id::new(&Channel::new()?, route.tos)?,
@@ -43,6 +52,7 @@ impl Devices {
     /// Listens. The cause of a failure is of the kind `AddrNotAvailable` while no device has the
     /// address, and `AddrInUse` while another listener has.
     pub fn listen(&self, address: SocketAddr, tos: Option<u8>) -> Result<Listener> {
+        drop(self.known());
         let id = Id::bound(address, tos)?;
         let device = id.context().map(|_| self.behind(&id)).transpose()?;
         id.listen()?;
@@ -53,15 +63,34 @@ impl Devices {
         })
     }
 
+    /// What is known, less the devices that have gone, whose removal may be waiting for this.
+    fn known(&self) -> MutexGuard<'_, Known> {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        for device in known.devices.iter().filter_map(Weak::upgrade) {
+            device.switchboard.dispatch(&device.context);
+        }
+        known.devices.retain(|device| device.strong_count() > 0);
+        known.lookouts.retain(|lookout| !lookout.saw_removal());
+        known
+    }
+
     fn behind(&self, id: &Id) -> Result<Arc<Device>> {
-        let mut open = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        open.retain(|device| device.strong_count() > 0);
-        let mut alive = open.iter().filter_map(Weak::upgrade);
-        if let Some(device) = alive.find(|device| device.serves(id)) {
+        let mut known = self.known();
+        let mut open = known.devices.iter().filter_map(Weak::upgrade);
+        if let Some(device) = open.find(|device| device.serves(id)) {
             return Ok(device);
         }
-        let device = Device::open(id)?;
-        open.push(Arc::downgrade(&device));
+        let mut lookout = known
+            .lookouts
+            .iter()
+            .find(|lookout| lookout.watches(id))
+            .cloned();
+        if lookout.is_none() {
+            lookout = Lookout::beside(id);
+            known.lookouts.extend(lookout.clone());
+        }
+        let device = Device::open(id, lookout)?;
+        known.devices.push(Arc::downgrade(&device));
         Ok(device)
     }
 

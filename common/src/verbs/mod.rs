@@ -13,6 +13,7 @@ mod endpoint;
 mod error;
 mod lane;
 mod link;
+mod lookout;
 mod notices;
 mod queue_pair;
 mod receives;

@@ -10,9 +10,10 @@ use rdma_sys::ibv_event_type::*;
 use rdma_sys::*;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::cm::{Channel, Id, News, never_block};
+use super::cm::never_block;
 use super::device::Context;
 use super::error::check;
+use super::lookout::Lookout;
 use crate::port::rdma::{Error, LinkId, Result};
 
 /// What an asynchronous event means for a link, or for all of a lane's.
@@ -113,26 +114,17 @@ pub(super) struct Switchboard {
     subscribers: Mutex<HashMap<usize, Subscriber>>,
     gone: AtomicBool,
     gone_flag: Flag,
-    /// Some drivers tell of their removal only through the connection manager, and then wait for
-    /// us to close the device. This identifier is there to hear it when no other is.
-    lookout: Option<(Mutex<Id>, Arc<Channel>)>,
+    lookout: Option<Arc<Lookout>>,
 }
 
 impl Switchboard {
-    pub(super) fn new(context: &Context, first: &Id) -> Result<Self> {
+    pub(super) fn new(context: &Context, lookout: Option<Arc<Lookout>>) -> Result<Self> {
         never_block(context)?;
-        let mut address = first.addresses().0;
-        address.set_port(0);
-        let lookout = Id::bound(address, None).ok();
-        let lookout = lookout.filter(|id| id.context() == first.context());
         Ok(Self {
             subscribers: Mutex::default(),
             gone: AtomicBool::new(false),
             gone_flag: Flag::new()?,
-            lookout: lookout.map(|id| {
-                let channel = Arc::clone(id.channel());
-                (Mutex::new(id), channel)
-            }),
+            lookout,
         })
     }
 
@@ -157,18 +149,14 @@ impl Switchboard {
     /// With the context's own, the descriptors that call for [`Self::dispatch`]. One stays
     /// readable once the device is gone.
     pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let lookout = self.lookout.iter().map(|(_, channel)| channel.as_fd());
+        let lookout = self.lookout.iter().map(AsFd::as_fd);
         lookout.chain([self.gone_flag.0.as_fd()])
     }
 
     /// Reads and acknowledges every event, and fills the inboxes.
     pub(super) fn dispatch(&self, context: &Context) {
-        while let Some((_, channel)) = &self.lookout
-            && let Ok(Some((_, news))) = channel.next()
-        {
-            if matches!(news, News::DeviceRemoved) {
-                self.mark_gone();
-            }
+        if self.lookout.as_deref().is_some_and(Lookout::saw_removal) {
+            self.mark_gone();
         }
         loop {
             let mut event = MaybeUninit::<ibv_async_event>::zeroed();

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rdma_sys::ibv_qp_state::*;
 use rdma_sys::*;
 
-use super::chain::{Chain, entry};
+use super::chain::{Chain, Head};
 use super::cm::Id;
 use super::completions::{ENTRY_BYTES, Room, WorkId};
 use super::error::{check, created, destroyed, failure, pinning};
@@ -169,14 +169,19 @@ impl QueuePair {
         Ok(self.staging.insert(staging))
     }
 
-    /// Copies a request's message to the place that is its own until it has been retired.
-    fn stage(&mut self, number: u64, message: &[u8]) -> Result<ibv_sge> {
+    /// Where the device will find a request's message. Unless it goes inline, as only a whole SEND
+    /// can, it is copied to a place that is its own until it has been retired.
+    fn place<'a>(&mut self, number: u64, message: &'a Message, alone: bool) -> Result<Head<'a>> {
+        let message = message.as_bytes();
+        if alone && message.len() <= self.inline {
+            return Ok(Head::Inline(message));
+        }
         let slot = u32::try_from(number % u64::from(self.shape.sends)).expect("a remainder");
         let start = slot as usize * Message::MAX;
         let staging = self.staging()?;
         let place = staging.local(staging.region.span(start..start + message.len()));
         place.span.write(0, message);
-        Ok(entry(&place))
+        Ok(Head::Staged(place))
     }
 
     /// Posts and empties `requests`. After a failure some may have been posted, so all keep their
@@ -195,7 +200,7 @@ impl QueuePair {
             let memory = match request.work {
                 Work::Send { body: local, .. } | Work::Write { from: local, .. } => local,
                 Work::Read { into, .. } | Work::Atomic { into, .. } => Some(into),
-                Work::Bind(_) => None,
+                Work::SendAndInvalidate { .. } | Work::Bind(_) => None,
             };
             self.claims
                 .extend(memory.map(|local| (self.posted, local.span)));
@@ -206,11 +211,15 @@ impl QueuePair {
     fn spell(&mut self, number: u64, request: &Request, chain: &mut Chain) -> Result<()> {
         let draft = chain.push(WorkId::Send(number), request.signaled);
         match &request.work {
-            Work::Send { head, body: None } if head.as_bytes().len() <= self.inline => {
-                draft.send_inline(head.as_bytes());
-            }
             Work::Send { head, body } => {
-                draft.send(self.stage(number, head.as_bytes())?, body.as_ref())
+                draft.send(
+                    self.place(number, head, body.is_none())?,
+                    body.as_ref(),
+                    None,
+                );
+            }
+            Work::SendAndInvalidate { head, key } => {
+                draft.send(self.place(number, head, true)?, None, Some(*key));
             }
             Work::Write {
                 from,

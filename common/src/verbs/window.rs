@@ -34,7 +34,8 @@ impl Window {
         let memory = memory.ok().filter(|memory| {
             Arc::ptr_eq(&memory.device, device) && memory.region.id() == span.region_id()
         });
-        let Some(memory) = memory.filter(|memory| memory.bindable && !span.is_empty()) else {
+        let fits = (1..=device.window_bytes).contains(&span.len());
+        let Some(memory) = memory.filter(|memory| memory.bindable && fits) else {
             let cause = "the device cannot bind a window to this memory";
             return Err(failure(CALL, ErrorKind::Unsupported, cause));
         };

@@ -1,0 +1,83 @@
+//! Hears of a device's removal, and gets out of its way.
+//!
+//! A card's driver cuts its users off when it goes. Soft-RoCE tells only the connection manager,
+//! and then waits until every context on the device is closed.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::cm::{Channel, Id, News};
+
+/// An identifier that is bound to a device for no other purpose.
+pub(super) struct Lookout {
+    /// Until the device is removed.
+    id: Mutex<Option<Id>>,
+    channel: Arc<Channel>,
+}
+
+impl Lookout {
+    /// Watches the device that `other` is bound to.
+    pub(super) fn beside(other: &Id) -> Option<Arc<Self>> {
+        let mut address = other.addresses().0;
+        address.set_port(0);
+        let id = Id::bound(address, None).ok()?;
+        (id.context() == other.context()).then(|| {
+            Arc::new(Self {
+                channel: Arc::clone(id.channel()),
+                id: Mutex::new(Some(id)),
+            })
+        })
+    }
+
+    fn id(&self) -> MutexGuard<'_, Option<Id>> {
+        self.id.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn watches(&self, other: &Id) -> bool {
+        self.id()
+            .as_ref()
+            .is_some_and(|id| id.context() == other.context())
+    }
+
+    /// Reads the events, and says whether the device has been removed.
+    pub(super) fn saw_removal(&self) -> bool {
+        let mut id = self.id();
+        while let Ok(Some((_, news))) = self.channel.next() {
+            if matches!(news, News::DeviceRemoved)
+                && let Some(id) = id.take()
+            {
+                release_library_context(&id);
+            }
+        }
+        id.is_none()
+    }
+}
+
+/// librdmacm keeps a context of its own until it next lists the devices, and for ever if no other
+/// is left. So its descriptors are swapped for ones that hold nothing, which it may close at leisure.
+fn release_library_context(id: &Id) {
+    let (Some(context), Ok(nothing)) = (id.context(), File::open("/dev/null")) else {
+        return;
+    };
+    // SAFETY: the identifier keeps the context alive, and its descriptors stay open throughout.
+    // From now on its verbs fail, as they do on any device that has gone.
+    unsafe {
+        let context = context.as_ptr();
+        for descriptor in [(*context).cmd_fd, (*context).async_fd] {
+            libc::dup3(nothing.as_raw_fd(), descriptor, libc::O_CLOEXEC);
+        }
+    }
+}
+
+impl AsFd for Lookout {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+impl Drop for Lookout {
+    fn drop(&mut self) {
+        self.saw_removal();
+    }
+}

@@ -1,0 +1,438 @@
+//! The verbs wrappers, on Soft-RoCE.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+
+use farblock_common::memory::Region;
+use farblock_common::port::Route;
+use farblock_common::port::rdma::{
+    Access, Atomic, Error, Loss, Message, Receive, Request, Shape, Work,
+};
+use farblock_common::verbs::{self, Devices, Listener};
+use farblock_common::wire::{Remote, RemoteKey};
+use farblock_tests::rdma::{Line, Station, request, resolve, terms};
+use farblock_tests::{Sandbox, Transport, assert_same, lab_source, noise, wait_for};
+
+const OWN: Shape = Shape {
+    sends: 14,
+    receives: Some(15),
+};
+const SHARED: Shape = Shape {
+    receives: None,
+    ..OWN
+};
+const KEEP_ALIVE: Work = Work::Write {
+    from: None,
+    to: NOWHERE,
+    immediate: None,
+};
+const NOWHERE: Remote = Remote {
+    address: 0,
+    key: RemoteKey(0),
+};
+
+/// A station at each end of the cable.
+struct Pair {
+    devices: Devices,
+    listener: Listener,
+    host: Station,
+    target: Station,
+}
+
+impl Pair {
+    fn new(shared_receives: u32) -> Self {
+        let devices = Devices::default();
+        let listener = devices
+            .listen((Transport::Rdma.address(), 0).into(), Some(0x60))
+            .unwrap();
+        Self {
+            host: Station::new(resolve(&devices, listener.local()).device(), 0),
+            target: Station::new(listener.device().unwrap(), shared_receives),
+            devices,
+            listener,
+        }
+    }
+
+    fn dial(&mut self, peer: SocketAddr) -> Line {
+        let line = self.host.attach(resolve(&self.devices, peer), OWN);
+        self.host.lane.establish(line.id, &terms(b"may I")).unwrap();
+        line
+    }
+
+    /// The host's end and the target's, of a new connection.
+    fn connect(&mut self, shape: Shape) -> (Line, Line) {
+        let near = self.dial(self.listener.local());
+        let far = self.target.attach(request(&self.listener), shape);
+        self.target
+            .lane
+            .establish(far.id, &terms(b"you may"))
+            .unwrap();
+        assert!(self.host.established(near).unwrap().starts_with(b"you may"));
+        self.target.established(far).unwrap();
+        (near, far)
+    }
+
+    /// Opens all of a region to the peer of the target's line.
+    fn expose(&mut self, line: Line, region: &Region, access: Access) -> Result<Remote, Error> {
+        let registration = self.target.device.register(region, Access::empty())?;
+        let all = region.span(0..region.size());
+        let (window, remote) = self
+            .target
+            .lane
+            .expose(line.id, &registration, all, access)?;
+        self.target.run(line, [Work::Bind(window)]).unwrap();
+        Ok(remote)
+    }
+
+    fn read(&mut self, line: Line, from: Remote, len: usize) -> Result<Vec<u8>, Loss> {
+        let into = self.host.buffer(&vec![0; len]);
+        let span = into.span.clone();
+        self.host
+            .run(line, [Work::Read { into, from }])
+            .map(|_| span.to_vec())
+    }
+}
+
+fn send(bytes: &[u8]) -> Work {
+    Work::Send {
+        head: Message::new(bytes),
+        body: None,
+    }
+}
+
+#[track_caller]
+fn assert_denied<T: std::fmt::Debug>(outcome: Result<T, Loss>) {
+    match outcome {
+        Err(Loss::Failed(error)) => assert_eq!(error.cause.kind(), ErrorKind::PermissionDenied),
+        other => panic!("{other:?} in place of an access error"),
+    }
+}
+
+#[test]
+fn the_devices_describe_themselves() {
+    let found = verbs::devices();
+    let cable = found.iter().find(|device| device.name == "rxe0").unwrap();
+    let port = &cable.ports.as_ref().unwrap()[0];
+    assert_eq!(
+        (port.active, port.state, port.link_layer),
+        (true, "active", "Ethernet")
+    );
+    assert!(verbs::reaches(Transport::Rdma.address()));
+    assert!(!verbs::reaches([127, 0, 0, 1].into()));
+
+    let pair = Pair::new(0);
+    assert_eq!(
+        [pair.target.device.name(), pair.host.device.name()],
+        ["rxe0", "rxe1"]
+    );
+    let limits = pair.host.device.limits();
+    assert!(
+        limits.immediate && limits.atomics && limits.windows,
+        "{limits:?}"
+    );
+    assert!(
+        limits.shared_receives > 0 && limits.initiator_depth > 0,
+        "{limits:?}"
+    );
+}
+
+#[test]
+fn an_address_that_cannot_be_had_is_named() {
+    let devices = Devices::default();
+    // The kernel would take loopback for a wildcard.
+    for address in ["127.0.0.1:0", "[::1]:0", "192.0.2.77:0"] {
+        let error = devices
+            .listen(address.parse().unwrap(), None)
+            .err()
+            .unwrap();
+        assert_eq!(error.cause.kind(), ErrorKind::AddrNotAvailable, "{error}");
+        assert!(
+            error.to_string().contains("no RDMA device behind it"),
+            "{error}"
+        );
+    }
+    let first = devices
+        .listen((Transport::Rdma.address(), 0).into(), None)
+        .unwrap();
+    let error = devices.listen(first.local(), None).err().unwrap();
+    assert_eq!(error.cause.kind(), ErrorKind::AddrInUse, "{error}");
+}
+
+#[test]
+fn a_refusal_says_who_refused() {
+    let mut pair = Pair::new(0);
+    let line = pair.dial(pair.listener.local());
+    let asked = request(&pair.listener);
+    assert_eq!(
+        (asked.local(), asked.peer().ip()),
+        (pair.listener.local(), lab_source())
+    );
+    assert!(asked.request().unwrap().private_data.starts_with(b"may I"));
+    asked.reject(b"no");
+    let answer = pair.host.established(line);
+    assert!(
+        matches!(&answer, Err(Loss::Rejected(why)) if why.starts_with(b"no")),
+        "{answer:?}"
+    );
+    pair.host.close(line);
+
+    let line = pair.dial(pair.listener.local());
+    drop(request(&pair.listener));
+    assert!(matches!(
+        pair.host.established(line),
+        Err(Loss::Rejected(_))
+    ));
+
+    let line = pair.dial((Transport::Rdma.address(), 1).into());
+    assert!(matches!(pair.host.established(line), Err(Loss::Refused)));
+}
+
+#[test]
+fn messages_arrive_whole_and_in_order_as_the_queue_wraps() {
+    let mut pair = Pair::new(0);
+    let (near, far) = pair.connect(OWN);
+    for round in 0..20 {
+        let (head, body) = (noise(round, 64), noise(round + 100, 5000));
+        let receive = Receive {
+            head: pair.target.buffer(&[0; 64]),
+            body: Some(pair.target.buffer(&[0; 8192])),
+        };
+        pair.target
+            .lane
+            .post_receives(Some(far.id), &mut vec![receive])
+            .unwrap();
+        pair.target.post_receives(Some(far), 2, 64);
+        let chain = [
+            Work::Send {
+                head: Message::new(&head),
+                body: Some(pair.host.buffer(&body)),
+            },
+            KEEP_ALIVE,
+            send(&head[..16]),
+            Work::Write {
+                from: None,
+                to: NOWHERE,
+                immediate: Some(0x0102_0304),
+            },
+        ];
+        assert_eq!(pair.host.run(near, chain).unwrap(), 4 * (round + 1));
+        assert_eq!(pair.host.pool.free(), pair.host.pool.size());
+        assert_same(&pair.target.received(far).0, &[&head[..], &body].concat());
+        assert_eq!(pair.target.received(far), (head[..16].to_vec(), None));
+        assert_eq!(pair.target.received(far).1, Some(0x0102_0304));
+
+        // Too long for a target to send inline.
+        pair.host.post_receives(Some(near), 1, 64);
+        pair.target.run(far, [send(&head)]).unwrap();
+        assert_eq!(pair.host.received(near).0, head);
+    }
+    let request = |_| Request {
+        work: KEEP_ALIVE,
+        signaled: true,
+    };
+    let mut too_many = (0..=OWN.sends).map(request).collect();
+    assert!(pair.host.lane.post(near.id, &mut too_many).is_err());
+}
+
+#[test]
+fn a_window_carries_writes_reads_and_atomics() {
+    let mut pair = Pair::new(0);
+    let (near, far) = pair.connect(OWN);
+    let region = Region::anonymous(1 << 16).unwrap();
+    let at = pair.expose(far, &region, Access::all()).unwrap();
+
+    let data = [&40u64.to_ne_bytes()[..], &noise(1, (1 << 16) - 8)].concat();
+    let from = Some(pair.host.buffer(&data));
+    pair.host
+        .run(
+            near,
+            [Work::Write {
+                from,
+                to: at,
+                immediate: None,
+            }],
+        )
+        .unwrap();
+    assert_same(&pair.read(near, at, data.len()).unwrap(), &data);
+
+    let swap = |expected| Atomic::CompareAndSwap { expected, new: 7 };
+    for (op, before) in [
+        (Atomic::FetchAndAdd(2), 40u64),
+        (swap(40), 42),
+        (swap(42), 42),
+    ] {
+        let into = pair.host.buffer(&[0; 8]);
+        let span = into.span.clone();
+        pair.host
+            .run(near, [Work::Atomic { into, at, op }])
+            .unwrap();
+        assert_eq!(span.to_vec(), before.to_ne_bytes());
+    }
+    assert_eq!(region.span(0..8).to_vec(), 7u64.to_ne_bytes());
+}
+
+#[test]
+fn a_key_dies_when_it_is_revoked_or_invalidated() {
+    let mut pair = Pair::new(0);
+    for revoke in [true, false] {
+        let (near, far) = pair.connect(OWN);
+        let span = pair.target.buffer(b"secret").span;
+        let Station {
+            lane, registration, ..
+        } = &mut pair.target;
+        let (window, at) = lane
+            .expose(far.id, registration, span, Access::READ)
+            .unwrap();
+        pair.target.run(far, [Work::Bind(window)]).unwrap();
+        assert_eq!(pair.read(near, at, 6).unwrap(), b"secret");
+        if revoke {
+            pair.target.lane.revoke(far.id, window).unwrap();
+            assert_eq!(pair.target.pool.free(), pair.target.pool.size());
+        } else {
+            pair.target.post_receives(Some(far), 1, 16);
+            let head = Message::new(b"done");
+            pair.host
+                .run(near, [Work::SendAndInvalidate { head, key: at.key }])
+                .unwrap();
+        }
+        assert_denied(pair.read(near, at, 6));
+    }
+}
+
+#[test]
+fn a_read_only_file_takes_a_window_only_as_a_private_copy() {
+    let sandbox = Sandbox::new();
+    let data = noise(2, 1 << 16);
+    fs::write(sandbox.path("image"), &data).unwrap();
+    let file = File::open(sandbox.path("image")).unwrap();
+    let mut pair = Pair::new(0);
+    let (near, far) = pair.connect(OWN);
+
+    let shared = Region::of_file(&file, data.len(), false).unwrap();
+    let error = pair.expose(far, &shared, Access::READ).unwrap_err();
+    assert_eq!(error.cause.kind(), ErrorKind::Unsupported, "{error}");
+    let copy = Region::private_copy(&file, data.len()).unwrap();
+    let error = pair.expose(far, &copy, Access::WRITE).unwrap_err();
+    assert_eq!(error.cause.kind(), ErrorKind::PermissionDenied, "{error}");
+    let at = pair.expose(far, &copy, Access::READ).unwrap();
+    assert_same(&pair.read(near, at, data.len()).unwrap(), &data);
+}
+
+#[test]
+fn closing_drains_a_stuck_link_and_returns_its_memory() {
+    let mut pair = Pair::new(0);
+    let (near, far) = pair.connect(OWN);
+    pair.host.post_receives(Some(near), 15, 16);
+    // The target has posted no receive, so these fill the queue and wait for ever.
+    let stuck = |_| Work::Send {
+        head: Message::new(b"x"),
+        body: Some(pair.host.buffer(b"y")),
+    };
+    let chain: Vec<_> = (0..OWN.sends).map(stuck).collect();
+    pair.host.post(near, chain);
+    assert!(pair.host.pool.free() < pair.host.pool.size());
+
+    pair.host.close(near);
+    assert_eq!(pair.host.pool.free(), pair.host.pool.size());
+    assert!(pair.host.lane.post(near.id, &mut Vec::new()).is_err());
+    assert!(matches!(pair.target.lost(far), Loss::Disconnected));
+    pair.target.close(far);
+}
+
+#[test]
+fn a_shared_receive_queue_outlives_its_links() {
+    let mut pair = Pair::new(3);
+    pair.target.post_receives(None, 3, 16);
+    let (leaver, left) = pair.connect(SHARED);
+    let (stayer, stayed) = pair.connect(SHARED);
+    pair.host
+        .run(leaver, [send(b"unread"), send(b"unread")])
+        .unwrap();
+    pair.target.close(left);
+    assert_eq!(pair.target.returned.len(), 2);
+
+    // The second finds the queue empty, and is sent again until it is refilled.
+    pair.host.post(stayer, [send(b"first"), send(b"second")]);
+    assert_eq!(pair.target.received(stayed).0, b"first");
+    let Station { lane, returned, .. } = &mut pair.target;
+    lane.post_receives(None, returned).unwrap();
+    assert_eq!(pair.target.received(stayed).0, b"second");
+}
+
+#[test]
+fn the_completion_queue_grows_past_the_device_s_largest_and_loses_nothing() {
+    let mut pair = Pair::new(0);
+    let sends = pair.target.device.limits().queue_entries;
+    let mut lines = Vec::new();
+    for shape in [OWN; 2].into_iter().chain([Shape { sends, ..OWN }; 4]) {
+        let (near, far) = pair.connect(shape);
+        pair.target.post_receives(Some(far), 1, 16);
+        pair.host
+            .run(near, [send(&[lines.len().try_into().unwrap()])])
+            .unwrap();
+        lines.push(far);
+    }
+    for (number, line) in (0..).zip(lines) {
+        assert_eq!(pair.target.received(line).0, [number]);
+        pair.target.close(line);
+    }
+}
+
+#[test]
+fn nothing_is_left_open() {
+    let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
+    // librdmacm keeps each device that it has seen.
+    drop(Pair::new(0));
+    let before = descriptors();
+    let mut pair = Pair::new(7);
+    let (_, far) = pair.connect(SHARED);
+    pair.expose(far, &Region::anonymous(4096).unwrap(), Access::READ)
+        .unwrap();
+    drop(pair);
+    assert_eq!(descriptors(), before);
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    assert!(
+        status
+            .split_whitespace()
+            .skip_while(|&word| word != "VmPin:")
+            .nth(1)
+            == Some("0")
+    );
+}
+
+#[test]
+fn a_device_can_be_removed_and_come_back() {
+    let address: IpAddr = [198, 51, 100, 1].into();
+    let (sandbox, devices) = (Sandbox::new(), Devices::default());
+    sandbox.sh(&format!(
+        "ip link add spare0 type veth peer name spare1; ip link set spare1 up
+         ip link set spare0 up; ip address add {address}/24 dev spare0"
+    ));
+    for _ in 0..2 {
+        sandbox.sh("rdma link add spare type rxe netdev spare0");
+        let listener = wait_for("the device", || {
+            devices.listen((address, 0).into(), None).ok()
+        });
+        let route = Route {
+            peer: listener.local(),
+            source: Some(address),
+            tos: None,
+        };
+        let mut dialing = devices.dial(&route).unwrap();
+        let mut station = Station::new(listener.device().unwrap(), 0);
+        let line = station.attach(wait_for("a route", || dialing.advance().unwrap()), OWN);
+
+        let mut removal = sandbox.spawn("rdma link delete spare");
+        assert!(station.lost(line).to_string().contains("went away"));
+        assert!(station.device.is_gone());
+        station.close(line);
+        wait_for("the listener to die", || listener.accept().err());
+        drop((station, listener, dialing));
+        removal.wait().succeeded();
+
+        let error = devices.listen((address, 0).into(), None).err().unwrap();
+        assert_eq!(error.cause.kind(), ErrorKind::AddrNotAvailable, "{error}");
+    }
+    sandbox.sh("ip link delete spare0");
+}

@@ -1,0 +1,231 @@
+//! Real RDMA connections that a test drives by hand, one step at a time.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use farblock_common::memory::{Pool, Span};
+use farblock_common::port::rdma::{
+    Access, Device, Endpoint, Event, Happening, Lane, LinkId, Local, Loss, Receive, Registration,
+    Request, Shape, Terms, Work,
+};
+use farblock_common::port::{Op, Ring, Route, Token};
+use farblock_common::ring::Uring;
+use farblock_common::slab::Key;
+use farblock_common::verbs::{Devices, Listener};
+
+use crate::{lab_source, patience, wait_for};
+
+/// Resolves a route across the lab's cable.
+#[track_caller]
+pub fn resolve(devices: &Devices, peer: SocketAddr) -> Box<dyn Endpoint> {
+    let route = Route {
+        peer,
+        source: Some(lab_source()),
+        tos: None,
+    };
+    let mut dialing = devices.dial(&route).unwrap();
+    wait_for("a route", || dialing.advance().unwrap())
+}
+
+/// Waits for a listener's next request.
+#[track_caller]
+pub fn request(listener: &Listener) -> Box<dyn Endpoint> {
+    wait_for("a connection request", || listener.accept().unwrap())
+}
+
+/// Terms that allow RDMA READs and atomics in both directions.
+pub fn terms(private_data: &[u8]) -> Terms {
+    Terms {
+        initiator_depth: 4,
+        responder_resources: 4,
+        private_data: private_data.to_vec(),
+    }
+}
+
+/// One of a [`Station`]'s links.
+#[derive(Clone, Copy, Debug)]
+pub struct Line {
+    /// The lane's name for it.
+    pub id: LinkId,
+    owner: Key,
+}
+
+/// A lane with a registered pool. It sleeps on the lane's descriptor, as the product does.
+pub struct Station {
+    /// The lane.
+    pub lane: Box<dyn Lane>,
+    /// The memory that [`Self::buffer`] leases.
+    pub pool: Pool,
+    /// The pool's registration, which gives peers no access.
+    pub registration: Registration,
+    /// The device.
+    pub device: Arc<dyn Device>,
+    /// The shared receives that the lane has handed back.
+    pub returned: Vec<Receive>,
+    unread: VecDeque<(Key, Happening)>,
+    lines: u64,
+    ring: Uring,
+}
+
+impl Station {
+    /// A station with a pool of 1 MiB, and a shared receive queue of that size unless it is zero.
+    pub fn new(device: Arc<dyn Device>, shared_receives: u32) -> Self {
+        let pool = Pool::new(1 << 20).unwrap();
+        Self {
+            lane: device.lane(shared_receives).unwrap(),
+            registration: device.register(pool.region(), Access::empty()).unwrap(),
+            pool,
+            device,
+            returned: Vec::new(),
+            unread: VecDeque::new(),
+            lines: 0,
+            ring: Uring::new().unwrap(),
+        }
+    }
+
+    /// Leased memory that holds these bytes.
+    pub fn buffer(&self, bytes: &[u8]) -> Local {
+        let span = Span::from(self.pool.take(bytes.len()).unwrap()).slice(0..bytes.len());
+        span.write(0, bytes);
+        self.registration.local(span)
+    }
+
+    /// Posts receives of `len` bytes each: to a link's own queue, or else to the shared one.
+    pub fn post_receives(&mut self, line: Option<Line>, count: usize, len: usize) {
+        let all = self.buffer(&vec![0; count * len]).span;
+        let receive = |index| Receive {
+            head: self
+                .registration
+                .local(all.slice(index * len..(index + 1) * len)),
+            body: None,
+        };
+        let mut receives = (0..count).map(receive).collect();
+        let link = line.map(|line| line.id);
+        self.lane.post_receives(link, &mut receives).unwrap();
+    }
+
+    /// Gives an endpoint a queue pair.
+    #[track_caller]
+    pub fn attach(&mut self, endpoint: Box<dyn Endpoint>, shape: Shape) -> Line {
+        self.lines += 1;
+        let owner = self.lines.into();
+        let id = self.lane.attach(endpoint, shape, owner).unwrap();
+        Line { id, owner }
+    }
+
+    /// Posts one chain, of which the last request is signalled.
+    #[track_caller]
+    pub fn post(&mut self, line: Line, work: impl IntoIterator<Item = Work>) {
+        let request = |work| Request {
+            work,
+            signaled: false,
+        };
+        let mut chain: Vec<_> = work.into_iter().map(request).collect();
+        chain.last_mut().unwrap().signaled = true;
+        self.lane.post(line.id, &mut chain).unwrap();
+    }
+
+    /// Posts one chain and waits for it, unless the link is lost first.
+    #[track_caller]
+    pub fn run(&mut self, line: Line, work: impl IntoIterator<Item = Work>) -> Result<u64, Loss> {
+        self.post(line, work);
+        match self.wait(line, |what| {
+            matches!(what, Happening::Retired(_) | Happening::Lost(_))
+        }) {
+            Happening::Retired(count) => Ok(count),
+            Happening::Lost(loss) => Err(loss),
+            _ => unreachable!(),
+        }
+    }
+
+    /// Waits until the link is up, and returns the peer's private data.
+    #[track_caller]
+    pub fn established(&mut self, line: Line) -> Result<Vec<u8>, Loss> {
+        match self.wait(line, |what| {
+            matches!(what, Happening::Established(_) | Happening::Lost(_))
+        }) {
+            Happening::Established(private_data) => Ok(private_data),
+            Happening::Lost(loss) => Err(loss),
+            _ => unreachable!(),
+        }
+    }
+
+    /// Waits for a SEND's bytes, or for an immediate.
+    #[track_caller]
+    pub fn received(&mut self, line: Line) -> (Vec<u8>, Option<u32>) {
+        match self.wait(line, |what| {
+            matches!(what, Happening::Received { .. } | Happening::Lost(_))
+        }) {
+            Happening::Received {
+                receive,
+                len,
+                immediate: None,
+            } => {
+                let mut bytes = receive.head.span.to_vec();
+                bytes.extend(receive.body.iter().flat_map(|body| body.span.to_vec()));
+                bytes.truncate(len);
+                (bytes, None)
+            }
+            Happening::Received { immediate, .. } => (Vec::new(), immediate),
+            other => panic!("{other:?} in place of a message"),
+        }
+    }
+
+    /// Waits until the link is lost.
+    #[track_caller]
+    pub fn lost(&mut self, line: Line) -> Loss {
+        match self.wait(line, |what| matches!(what, Happening::Lost(_))) {
+            Happening::Lost(loss) => loss,
+            _ => unreachable!(),
+        }
+    }
+
+    /// Closes the link, and waits until it has drained.
+    #[track_caller]
+    pub fn close(&mut self, line: Line) {
+        self.lane.close(line.id);
+        self.wait(line, |what| matches!(what, Happening::Drained));
+    }
+
+    /// The link's first unread happening of a kind. Nothing but the descriptor ends a sleep, so a
+    /// lost wake-up fails the test, and so does a drain that would end only by its time limit.
+    #[track_caller]
+    fn wait(&mut self, line: Line, wanted: impl Fn(&Happening) -> bool) -> Happening {
+        let mut events = Vec::new();
+        loop {
+            let mut unread = self.unread.iter();
+            if let Some(index) = unread.position(|(key, what)| *key == line.owner && wanted(what)) {
+                return self.unread.remove(index).unwrap().1;
+            }
+            self.lane.arm();
+            self.lane.poll(&mut events);
+            if events.is_empty() {
+                self.sleep();
+                self.lane.service(&mut events);
+            }
+            for event in events.drain(..) {
+                match event {
+                    Event::Link(owner, happening) => self.unread.push_back((owner, happening)),
+                    Event::Returned(receive) => self.returned.push(receive),
+                }
+            }
+        }
+    }
+
+    #[track_caller]
+    fn sleep(&mut self) {
+        let token = Token {
+            kind: 0,
+            owner: 0.into(),
+            detail: 0,
+        };
+        self.ring.push(token, Op::Readable(self.lane.descriptor()));
+        let deadline = Instant::now() + patience();
+        while self.ring.pop().is_none() {
+            assert!(Instant::now() < deadline, "the lane stayed silent");
+            self.ring.sleep(deadline);
+        }
+    }
+}
