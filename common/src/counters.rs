@@ -74,7 +74,7 @@ macro_rules! counters {
 }
 
 counters! {
-    /// NVMe commands, keep-alives included.
+    /// NVMe commands. A target counts keep-alives too, and an initiator only I/O.
     commands,
     /// Reads that succeeded.
     reads,

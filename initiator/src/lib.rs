@@ -1,1 +1,50 @@
-//! The initiator.
+//! An NVMe over Fabrics initiator in user space, over RDMA or TCP, for farblock's target and others.
+//!
+//! A [`Client`] is the easy way in: it reads and writes bytes, and blocks.
+//!
+//! ```no_run
+//! use farblock_initiator::{Client, Options};
+//!
+//! let url = "tcp://127.0.0.1/disk".parse()?;
+//! let mut client = Client::connect(&url, &Options::default())?;
+//! client.write_at(1000, b"any offset, any length")?;
+//! client.close()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A [`Session`] is the fast one. Like an io_uring, it takes many [`Request`]s and yields their
+//! [`Completion`]s, on the caller's thread, with no lock or allocation for each. Both ride through
+//! a lost connection: requests wait, and are sent again.
+
+mod client;
+mod discovery;
+#[doc(hidden)]
+pub mod embed;
+mod error;
+mod fabric;
+mod handshake;
+mod host;
+mod memory;
+mod options;
+mod request;
+mod scheduler;
+mod session;
+mod status;
+mod system;
+
+pub use farblock_common::auth::Secret;
+pub use farblock_common::counters::{Counters, Histogram};
+pub use farblock_common::memory::Buffer;
+pub use farblock_common::nqn::Nqn;
+pub use farblock_common::url::{Transport, Url};
+pub use uuid::Uuid;
+
+pub use client::Client;
+pub use discovery::{Listing, discover};
+pub use error::{ConnectError, ConnectErrorKind, Error, NvmeStatus};
+pub use host::host_nqn;
+pub use memory::Buffers;
+pub use options::Options;
+pub use request::{Completion, Request};
+pub use session::Session;
+pub use status::{Monitor, Namespace, Paths, State, Status};

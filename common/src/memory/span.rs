@@ -147,7 +147,7 @@ impl Span {
     }
 
     /// Whether this is the only claim on a lease.
-    pub(super) fn is_sole(&self) -> bool {
+    pub fn is_sole(&self) -> bool {
         let held = self.lease.zip(self.region.leases());
         held.is_some_and(|(lease, leases)| leases.is_sole(lease))
     }

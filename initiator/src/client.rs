@@ -1,0 +1,197 @@
+//! A blocking client, for programs that want one call for each operation.
+
+use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
+use std::task::Waker;
+use std::thread::{self, JoinHandle};
+
+use crate::{Buffers, Completion, ConnectError, ConnectErrorKind, Error, Monitor, Namespace};
+use crate::{Options, Request, Session, Url};
+
+/// The most bytes in one request. A longer call makes several, one after another.
+const LARGEST_REQUEST: usize = 4 << 20;
+
+/// A connection to a volume's first namespace, with one call for each operation.
+///
+/// A thread of its own runs the [`Session`], so the connection stays alive between calls. Each
+/// payload is copied once. Dropping a client disconnects without a flush.
+#[derive(Debug)]
+pub struct Client {
+    orders: SyncSender<Order>,
+    completions: Receiver<Completion>,
+    thread: Option<JoinHandle<Result<(), Error>>>,
+    waker: Waker,
+    buffers: Buffers,
+    monitor: Monitor,
+}
+
+enum Order {
+    Submit(Request),
+    Close,
+    Drop,
+}
+
+impl Client {
+    /// Connects to the volume that the URL names, or to the target's only one.
+    pub fn connect(url: &Url, options: &Options) -> Result<Self, ConnectError> {
+        let (orders, inbox) = sync_channel(1);
+        let (outbox, completions) = sync_channel(1);
+        let (report, reported) = sync_channel(1);
+        let (url, options) = (url.clone(), options.clone());
+        let thread = thread::Builder::new()
+            .name("farblock".into())
+            .spawn(move || {
+                let session = Session::connect(&url, &options);
+                let handles = |it: &Session| (it.waker(), it.buffers().clone(), it.monitor());
+                let _ = report.send(session.as_ref().map(handles).map_err(Clone::clone));
+                session.map_or(Ok(()), |session| serve(session, &inbox, &outbox))
+            });
+        let local = |error: &dyn std::fmt::Display| {
+            ConnectErrorKind::Local.because(format_args!("cannot run a thread: {error}"))
+        };
+        let thread = thread.map_err(|error| local(&error))?;
+        let (waker, buffers, monitor) = reported.recv().map_err(|error| local(&error))??;
+        Ok(Self {
+            orders,
+            completions,
+            thread: Some(thread),
+            waker,
+            buffers,
+            monitor,
+        })
+    }
+
+    /// The namespace as it is now.
+    pub fn namespace(&self) -> Namespace {
+        self.monitor.edit().namespaces[0].clone()
+    }
+
+    /// The status and the counters.
+    pub fn monitor(&self) -> Monitor {
+        self.monitor.clone()
+    }
+
+    /// Fills `bytes` from `offset` on.
+    pub fn read_at(&mut self, mut offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
+        for chunk in bytes.chunks_mut(self.chunk_size(offset, bytes.len())?) {
+            let buffer = self.buffer(chunk.len())?;
+            let done = self.run(Request::Read { offset, buffer })?;
+            chunk.copy_from_slice(&done.buffer.expect("a success gives its buffer back"));
+            offset += chunk.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// Writes all of `bytes` at `offset`. They are durable after the next [`flush`](Self::flush).
+    pub fn write_at(&mut self, mut offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        for chunk in bytes.chunks(self.chunk_size(offset, bytes.len())?) {
+            let (mut buffer, fua) = (self.buffer(chunk.len())?, false);
+            buffer.copy_from_slice(chunk);
+            self.run(Request::Write {
+                offset,
+                buffer,
+                fua,
+            })?;
+            offset += chunk.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// Makes every write so far durable.
+    pub fn flush(&mut self) -> Result<(), Error> {
+        self.run(Request::Flush).map(drop)
+    }
+
+    /// See [`Request::Discard`].
+    pub fn discard(&mut self, offset: u64, length: u64) -> Result<(), Error> {
+        self.run(Request::Discard { offset, length }).map(drop)
+    }
+
+    /// Makes a range read as zeros, and lets the target free its storage.
+    pub fn write_zeroes(&mut self, offset: u64, length: u64) -> Result<(), Error> {
+        let request = Request::WriteZeroes {
+            offset,
+            length,
+            deallocate: true,
+        };
+        self.run(request).map(drop)
+    }
+
+    /// Returns the word's earlier value. See [`Request::CompareAndSwap`].
+    pub fn compare_and_swap(&mut self, offset: u64, expected: u64, new: u64) -> Result<u64, Error> {
+        let request = Request::CompareAndSwap {
+            offset,
+            expected,
+            new,
+        };
+        self.run(request)?.result
+    }
+
+    /// Returns the word's earlier value. See [`Request::FetchAndAdd`].
+    pub fn fetch_and_add(&mut self, offset: u64, addend: u64) -> Result<u64, Error> {
+        self.run(Request::FetchAndAdd { offset, addend })?.result
+    }
+
+    /// Flushes what is unflushed, and disconnects.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.finish(Order::Close)
+    }
+
+    /// How to cut a transfer up. One that would fail part-way fails here, with nothing done.
+    fn chunk_size(&self, offset: u64, len: usize) -> Result<usize, Error> {
+        let most = LARGEST_REQUEST.min(self.buffers.capacity());
+        if len > most && offset.saturating_add(len as u64) > self.namespace().size {
+            return Err(Error::OutOfRange);
+        }
+        Ok(most)
+    }
+
+    /// Only a connection that is being torn down can still hold the pool's memory.
+    fn buffer(&self, len: usize) -> Result<crate::Buffer, Error> {
+        self.buffers.take(len).ok_or(Error::Disconnected)
+    }
+
+    /// The completion of a request that succeeded.
+    fn run(&mut self, request: Request) -> Result<Completion, Error> {
+        self.order(Order::Submit(request));
+        let completion = self.completions.recv().map_err(|_| Error::Disconnected)?;
+        completion.result.map(|_| completion)
+    }
+
+    fn order(&self, order: Order) {
+        // If the thread is gone, whoever waits for its answer learns that.
+        let _ = self.orders.send(order);
+        self.waker.wake_by_ref();
+    }
+
+    fn finish(&mut self, order: Order) -> Result<(), Error> {
+        let Some(thread) = self.thread.take() else {
+            return Ok(());
+        };
+        self.order(order);
+        thread.join().unwrap_or(Err(Error::Disconnected))
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        let _ = self.finish(Order::Drop);
+    }
+}
+
+fn serve(
+    mut session: Session,
+    orders: &Receiver<Order>,
+    completions: &SyncSender<Completion>,
+) -> Result<(), Error> {
+    loop {
+        match orders.try_recv() {
+            Ok(Order::Submit(request)) => session.submit(0, request),
+            Ok(Order::Close) => return session.close(),
+            Ok(Order::Drop) | Err(TryRecvError::Disconnected) => return Ok(()),
+            Err(TryRecvError::Empty) => session.wait(None),
+        }
+        if let Some(completion) = session.completion() {
+            let _ = completions.send(completion);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Lists the volumes that a target offers this host.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use farblock_common::pace::{Engine, Pacer};
+use farblock_common::port::Ring;
+use farblock_common::wire::extensions::Extensions;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::handshake::{Catalogue, Found, Plan, Procedure, Result, Wire};
+use crate::system::{self, FAR_OFF};
+use crate::{ConnectError, Nqn, Options, Url};
+
+/// One way to reach one namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Listing {
+    /// As in [`Namespace::name`](crate::Namespace::name).
+    pub name: String,
+    /// The volume's NQN.
+    pub nqn: Nqn,
+    /// What to connect to.
+    pub url: Url,
+    /// Its size in bytes.
+    pub size: Option<u64>,
+    /// The size of its blocks.
+    pub block_size: Option<u32>,
+    /// Whether this host may only read it.
+    pub read_only: Option<bool>,
+    /// Its UUID, if it has one.
+    pub uuid: Option<Uuid>,
+    /// Why those four are unknown, as when the volume wants a secret that was not given.
+    pub error: Option<String>,
+}
+
+/// Lists what a target offers this host, or only the volume that the URL names.
+///
+/// Without a port in the URL, 8009 is tried after 4420. Looking disturbs no host that uses a volume.
+pub fn discover(url: &Url, options: &Options) -> std::result::Result<Vec<Listing>, ConnectError> {
+    let options = Options {
+        buffer_memory: 0,
+        ..options.clone()
+    };
+    system::patiently(&options, || {
+        let (ring, network) = system::open()?;
+        let wire = Wire::new(
+            network,
+            Plan::new(url, &options)?,
+            Arc::default(),
+            ring.now(),
+        )?;
+        let mut survey = Survey {
+            ring,
+            procedure: Procedure::new(list(wire.clone())),
+            wire,
+            outcome: None,
+        };
+        let mut pacer = Pacer::new(Duration::ZERO);
+        loop {
+            pacer.run(&mut survey, None);
+            if let Some(outcome) = survey.outcome.take() {
+                return outcome;
+            }
+        }
+    })
+}
+
+async fn list(wire: Wire) -> Result<Vec<Listing>> {
+    let catalogue = wire.catalogue().await?;
+    let wanted = wire.plan.url.volume.as_deref();
+    let mut listings = Vec::new();
+    for nqn in catalogue.subsystems() {
+        if wanted.is_some_and(|name| name != nqn.as_str() && name != nqn.short_name()) {
+            continue;
+        }
+        let namespaces = inspect(&wire, &catalogue, nqn).await;
+        for (_, url) in catalogue.entries.iter().filter(|(other, _)| other == nqn) {
+            let unknown = Listing {
+                name: nqn.short_name(),
+                nqn: nqn.clone(),
+                url: url.with_volume(catalogue.name(nqn)),
+                size: None,
+                block_size: None,
+                read_only: None,
+                uuid: None,
+                error: None,
+            };
+            let known = |Found { namespace, .. }: &Found| Listing {
+                name: namespace.name.clone(),
+                size: Some(namespace.size),
+                block_size: Some(namespace.block_size),
+                read_only: Some(namespace.read_only),
+                uuid: namespace.uuid,
+                ..unknown.clone()
+            };
+            let error = match &namespaces {
+                Ok(found) if found.is_empty() => "it has no namespace of plain blocks".into(),
+                Ok(found) => {
+                    listings.extend(found.iter().map(known));
+                    continue;
+                }
+                Err(error) => error.to_string(),
+            };
+            listings.push(Listing {
+                error: Some(error),
+                ..unknown
+            });
+        }
+    }
+    wire.hang_up().await;
+    Ok(listings)
+}
+
+/// A subsystem's namespaces, seen through an admin queue alone.
+async fn inspect(wire: &Wire, catalogue: &Catalogue, subsystem: &Nqn) -> Result<Vec<Found>> {
+    let places = catalogue.places(subsystem, wire.plan.url.transport);
+    let controller = wire.reach(&places).await?;
+    let found = controller.namespaces(Extensions::empty()).await?;
+    controller.shut_down().await;
+    Ok(found)
+}
+
+/// An engine that runs one procedure, and no I/O.
+struct Survey {
+    ring: Box<dyn Ring>,
+    wire: Wire,
+    procedure: Procedure<Result<Vec<Listing>>>,
+    outcome: Option<Result<Vec<Listing>>>,
+}
+
+impl Engine for Survey {
+    fn turn(&mut self) -> bool {
+        let mut fabric = self.wire.fabric();
+        fabric.now = self.ring.now();
+        fabric.exchange(&mut *self.ring, drop);
+        while fabric.next_reply().is_some() {}
+        fabric.check_pulse();
+        drop(fabric);
+        self.outcome = self.procedure.advance();
+        self.outcome.is_some() || self.wire.fabric().take_stirred()
+    }
+
+    fn arm(&mut self) {
+        self.wire.fabric().arm();
+    }
+
+    fn deadline(&self) -> Instant {
+        let fabric = self.wire.fabric();
+        fabric.deadline().unwrap_or(fabric.now + FAR_OFF)
+    }
+
+    fn ring(&mut self) -> &mut dyn Ring {
+        &mut *self.ring
+    }
+}

@@ -1,0 +1,68 @@
+//! The RDMA device that a controller's queues share.
+
+use std::sync::Arc;
+
+use farblock_common::memory::{Region, Span};
+use farblock_common::port::rdma::{self, Access, Device, Lane, Local, Registration};
+use farblock_common::wire::Remote;
+
+use crate::memory::Memory;
+use crate::{ConnectError, ConnectErrorKind};
+
+/// A device, our completion queue on it, and our memory as it knows it. Each connection to a
+/// controller has its own, so the keys that an old one gave out die with it.
+pub(super) struct Adapter {
+    pub lane: Box<dyn Lane>,
+    pub keys: Keys,
+    pub device: Arc<dyn Device>,
+}
+
+impl Adapter {
+    pub fn new(device: Arc<dyn Device>, memory: &Memory) -> Result<Self, ConnectError> {
+        let register = |region: &Region| device.register(region, Access::READ | Access::WRITE);
+        let keys = Keys {
+            buffers: register(memory.buffers.0.region()).map_err(local)?,
+            scratch: register(memory.scratch.region()).map_err(local)?,
+        };
+        Ok(Self {
+            lane: device.lane(0).map_err(local)?,
+            keys,
+            device,
+        })
+    }
+}
+
+/// The registrations of all memory that payloads live in.
+#[derive(Clone)]
+pub(super) struct Keys {
+    buffers: Registration,
+    scratch: Registration,
+}
+
+impl Keys {
+    fn of(&self, span: &Span) -> &Registration {
+        if self.buffers.covers(span) {
+            &self.buffers
+        } else {
+            &self.scratch
+        }
+    }
+
+    pub fn local(&self, span: &Span) -> Local {
+        self.of(span).local(span.clone())
+    }
+
+    pub fn remote(&self, span: &Span) -> Remote {
+        self.of(span).remote(span)
+    }
+}
+
+/// A verb's failure while a connection is being set up.
+pub(super) fn local(error: rdma::Error) -> ConnectError {
+    ConnectError::of_network(error.cause.kind(), error, ConnectErrorKind::Local)
+}
+
+/// A verb's failure on a connection.
+pub(super) fn lost(error: rdma::Error) -> ConnectError {
+    ConnectError::of_network(error.cause.kind(), error, ConnectErrorKind::Lost)
+}

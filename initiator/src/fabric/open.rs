@@ -1,0 +1,138 @@
+//! Opens a queue's connection.
+
+use std::sync::Arc;
+
+use farblock_common::counters::Meter;
+use farblock_common::port::Route;
+use farblock_common::port::rdma::{Dialing, Endpoint, Limits};
+use farblock_common::slab::Key;
+use farblock_common::tcp::Channel;
+use farblock_common::wire::rdma_cm::Request;
+use farblock_common::wire::{ControllerId, QueueId};
+
+use super::adapter::{Adapter, local};
+use super::queue::{Link, Queue};
+use super::rdma::RdmaLink;
+use super::tcp::TcpLink;
+use super::{Fabric, Settings, kind};
+use crate::ConnectErrorKind::{Local, Lost, Protocol, Unsupported};
+use crate::{ConnectError, Transport};
+
+/// The connection that the next queue needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Opening {
+    pub transport: Transport,
+    pub route: Route,
+    pub entries: u16,
+    pub controller: ControllerId,
+    /// Whether TCP is to use digests.
+    pub checksums: bool,
+}
+
+/// An RDMA route that is being resolved.
+pub(super) struct Dial {
+    pub dialing: Box<dyn Dialing>,
+    opening: Opening,
+}
+
+impl Fabric {
+    /// Starts to connect the next queue, the admin queue being the first.
+    pub fn open(&mut self, opening: Opening) -> Result<QueueId, ConnectError> {
+        let id = self.next_queue();
+        self.stirred = true;
+        match opening.transport {
+            Transport::Tcp => {
+                let channel = self
+                    .network
+                    .socket(&opening.route)
+                    .and_then(|stream| Channel::new(stream, kind::CHANNEL, owner(id)))
+                    .map_err(|error| ConnectError::of_network(error.kind(), error, Local))?;
+                let link = TcpLink::new(channel, opening.route.peer, opening.checksums);
+                self.add_queue(Link::Tcp(Box::new(link)), opening.entries);
+            }
+            Transport::Rdma => {
+                let dialing = self.network.dial(&opening.route).map_err(local)?;
+                self.dial = Some(Dial { dialing, opening });
+            }
+        }
+        Ok(id)
+    }
+
+    pub fn is_open(&self, id: QueueId) -> bool {
+        let queue = self.queues.get(usize::from(id.0));
+        queue.is_some_and(Queue::is_open)
+    }
+
+    /// Why a queue is still not open, after `patience` of waiting.
+    pub fn silence(&self, patience: &str) -> ConnectError {
+        match self.queues.last().map(|queue| &queue.link) {
+            Some(Link::Tcp(link)) if link.has_connected() => Protocol.because(format_args!(
+                "the peer accepted the connection, but spoke no NVMe/TCP within {patience}; \
+                 check the port"
+            )),
+            _ => Lost.because(format_args!(
+                "no answer within {patience}; check the address, and any firewall on the way"
+            )),
+        }
+    }
+
+    /// What the RDMA device can do, once a queue is open on one.
+    pub fn limits(&self) -> Option<Limits> {
+        Some(self.adapter.as_ref()?.device.limits())
+    }
+
+    /// Readies an I/O queue for I/O, after its handshake.
+    pub fn configure(&mut self, id: QueueId, settings: Settings) {
+        match &mut self.queues[usize::from(id.0)].link {
+            Link::Tcp(link) => link.in_capsule = settings.in_capsule,
+            Link::Rdma(link) => link.configure(settings, self.now),
+        }
+    }
+
+    pub(super) fn advance_dial(&mut self) -> Result<(), ConnectError> {
+        if self.loss.is_none()
+            && let Some(dial) = &mut self.dial
+            && let Some(endpoint) = dial.dialing.advance().map_err(local)?
+        {
+            let opening = dial.opening;
+            self.dial = None;
+            self.attach(endpoint, opening)?;
+        }
+        Ok(())
+    }
+
+    fn attach(&mut self, endpoint: Box<dyn Endpoint>, to: Opening) -> Result<(), ConnectError> {
+        let (id, device) = (self.next_queue(), endpoint.device());
+        let adapter = match &mut self.adapter {
+            Some(adapter) if Arc::ptr_eq(&adapter.device, &device) => adapter,
+            Some(_) => {
+                let cause = "the route moved to another RDMA device; choose one with --host-traddr";
+                return Err(Unsupported.because(cause));
+            }
+            none => none.insert(Adapter::new(device, &self.memory)?),
+        };
+        let mut link = RdmaLink::attach(adapter, endpoint, to.entries, owner(id))?;
+        let established = link.establish(adapter, Request::new(id, to.entries, to.controller));
+        // Even a link that failed must be closed and drained.
+        self.add_queue(Link::Rdma(Box::new(link)), to.entries);
+        established
+    }
+
+    fn next_queue(&self) -> QueueId {
+        QueueId(u16::try_from(self.queues.len()).expect("the options bound the queues"))
+    }
+
+    fn add_queue(&mut self, link: Link, entries: u16) {
+        // Keep-alives would blur the figures of what I/O costs.
+        let meter = if self.queues.is_empty() {
+            Arc::new(Meter::default())
+        } else {
+            Arc::clone(&self.meter)
+        };
+        self.queues.push(Queue::new(link, entries, meter, self.now));
+    }
+}
+
+fn owner(id: QueueId) -> Key {
+    u64::from(id.0).into()
+}

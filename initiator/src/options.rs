@@ -1,0 +1,91 @@
+//! How to connect.
+
+use std::net::IpAddr;
+use std::num::NonZero;
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use crate::{ConnectError, ConnectErrorKind, Nqn, Secret};
+
+/// How to connect. Start from [`Options::default`], and change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Who we say we are. The default is [`host_nqn`](crate::host_nqn).
+    pub host_nqn: Option<Nqn>,
+    /// The local address to connect from.
+    pub host_address: Option<IpAddr>,
+    /// How many I/O queues to ask for, from 1 to 128. The default is one a core, up to 4.
+    pub io_queues: u16,
+    /// How many entries to ask for in each, from 2 to 1024. The default is 128.
+    pub queue_size: u16,
+    /// Within how long either end notices that the other is dead. The default is 5 s.
+    pub keep_alive: Duration,
+    /// How long requests wait for a lost target before they fail, or `None` for ever. The default
+    /// is 600 s. Attempts to reconnect go on afterwards.
+    pub loss_timeout: Option<Duration>,
+    /// How long the target may take over each step of connecting, and how long to wait for a name,
+    /// an address or a route that does not exist yet. The default is 10 s.
+    pub connect_timeout: Duration,
+    /// The IP type of service, which is RoCE's traffic class.
+    pub tos: Option<u8>,
+    /// The secret that proves this host, if the target asks.
+    pub secret: Option<Secret>,
+    /// The secret that the target must prove itself with. It needs `secret`.
+    pub controller_secret: Option<Secret>,
+    /// Whether to check every payload from end to end, and to refuse a target that cannot.
+    pub checksums: bool,
+    /// Whether to use farblock's extensions where the target offers them. The default is to.
+    pub extensions: bool,
+    /// Whether to refuse our own writes.
+    pub read_only: bool,
+    /// The UUID that the volume must have.
+    pub uuid: Option<Uuid>,
+    /// The bytes to keep for [`Buffers`](crate::Buffers). The default is 16 MiB. Over RDMA it
+    /// shrinks to fit the locked-memory limit.
+    pub buffer_memory: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        Self {
+            host_nqn: None,
+            host_address: None,
+            io_queues: u16::try_from(cores).unwrap_or(u16::MAX).min(4),
+            queue_size: 128,
+            keep_alive: Duration::from_secs(5),
+            loss_timeout: Some(Duration::from_secs(600)),
+            connect_timeout: Duration::from_secs(10),
+            tos: None,
+            secret: None,
+            controller_secret: None,
+            checksums: false,
+            extensions: true,
+            read_only: false,
+            uuid: None,
+            buffer_memory: 16 << 20,
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn check(&self) -> Result<(), ConnectError> {
+        let sane = Duration::from_millis(1)..=Duration::from_secs(24 * 3600);
+        let mistake = if !(1..=128).contains(&self.io_queues) {
+            "the number of I/O queues must be from 1 to 128"
+        } else if !(2..=1024).contains(&self.queue_size) {
+            "the queue size must be from 2 to 1024"
+        } else if !sane.contains(&self.keep_alive) {
+            "the keep-alive time must be from 1 ms to 24 h: it is how a dead target is noticed"
+        } else if !sane.contains(&self.connect_timeout) {
+            "the connect timeout must be from 1 ms to 24 h"
+        } else if self.controller_secret.is_some() && self.secret.is_none() {
+            "a controller secret works only with a host secret; add --dhchap-secret-file"
+        } else {
+            return Ok(());
+        };
+        Err(ConnectErrorKind::InvalidOptions.because(mistake))
+    }
+}

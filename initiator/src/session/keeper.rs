@@ -1,0 +1,315 @@
+//! Keeps a session connected: the first connection, each one after a loss, and the goodbye.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use farblock_common::wire::extensions::SessionId;
+use farblock_common::wire::{AdminCommand, AsyncEvent};
+
+use crate::fabric::Owner;
+use crate::handshake::{
+    Attachment, Controller, Doubt, Expectation, Found, Place, Procedure, Result, Wire,
+};
+use crate::scheduler::Scheduler;
+use crate::{ConnectError, Monitor, State};
+
+/// The pause between attempts doubles from the first of these to the second.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// A connection that ends sooner counts as a failed attempt.
+const STABLE: Duration = Duration::from_secs(1);
+
+enum Phase {
+    Connecting(Procedure<Result<Attachment>>),
+    Live {
+        attachment: Attachment,
+        rescan: Option<Procedure<Result<Vec<Found>>>>,
+    },
+    Leaving(Procedure<()>),
+    Closed,
+}
+
+/// How far closing has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Closing {
+    No,
+    Finishing,
+    Flushing,
+}
+
+pub(crate) struct Keeper {
+    phase: Phase,
+    wire: Wire,
+    monitor: Monitor,
+    state: State,
+    /// When the present connection was made, or the last one lost.
+    since: Instant,
+    /// Where the volume is, once it has been found.
+    place: Option<Place>,
+    session: SessionId,
+    doubt: Option<Doubt>,
+    pause: Duration,
+    jitter: fastrand::Rng,
+    closing: Closing,
+    /// Whether the namespaces have changed since the caller last asked.
+    pub changed: bool,
+    /// Why the first connection was not made.
+    pub failure: Option<ConnectError>,
+    pub fence: bool,
+}
+
+impl Keeper {
+    pub fn new(wire: Wire, monitor: Monitor, seed: u64, session: SessionId) -> Self {
+        let since = wire.fabric().now;
+        let mut keeper = Self {
+            phase: Phase::Closed,
+            wire,
+            monitor,
+            state: State::Connecting,
+            since,
+            place: None,
+            session,
+            doubt: None,
+            pause: Duration::ZERO,
+            jitter: fastrand::Rng::with_seed(seed),
+            closing: Closing::No,
+            changed: false,
+            failure: None,
+            fence: true,
+        };
+        keeper.attempt(Vec::new(), since);
+        keeper
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    /// Whether commands may be issued.
+    pub fn is_live(&self) -> bool {
+        matches!(self.phase, Phase::Live { .. })
+    }
+
+    /// When waiting requests fail, unless the target is back.
+    pub fn deadline(&self) -> Option<Instant> {
+        let patience = self.wire.plan.options.loss_timeout;
+        let reconnecting = self.state == State::Reconnecting && !self.is_leaving();
+        self.since.checked_add(patience.filter(|_| reconnecting)?)
+    }
+
+    fn is_leaving(&self) -> bool {
+        matches!(self.phase, Phase::Leaving(_) | Phase::Closed)
+    }
+
+    pub fn begin_close(&mut self) {
+        if self.closing == Closing::No {
+            self.closing = Closing::Finishing;
+        }
+    }
+
+    /// Carries on whatever is under way, and says whether that led anywhere.
+    pub fn advance(&mut self, scheduler: &mut Scheduler, now: Instant) -> bool {
+        let mut moved = match &mut self.phase {
+            Phase::Live { .. } => self.tend(scheduler, now),
+            Phase::Connecting(attempt) => match attempt.advance() {
+                Some(outcome) => {
+                    match outcome {
+                        Ok(attachment) => self.connected(attachment, scheduler, now),
+                        Err(error) => self.refused(error, scheduler, now),
+                    }
+                    true
+                }
+                None => false,
+            },
+            Phase::Leaving(goodbye) => {
+                let gone = goodbye.advance().is_some();
+                if gone {
+                    self.phase = Phase::Closed;
+                    self.enter(State::Closed);
+                }
+                gone
+            }
+            Phase::Closed => false,
+        };
+        if self.deadline().is_some_and(|deadline| deadline <= now) {
+            tracing::error!("the target is still away; I/O fails until it is back");
+            scheduler.refuse();
+            self.enter(State::Failed);
+            moved = true;
+        }
+        if self.closing != Closing::No && !self.is_leaving() && scheduler.is_idle() {
+            match std::mem::replace(&mut self.closing, Closing::Flushing) {
+                Closing::Flushing => self.leave(scheduler),
+                _ => scheduler.flush_all(),
+            }
+            moved = true;
+        }
+        moved
+    }
+
+    /// Looks after a live connection.
+    fn tend(&mut self, scheduler: &mut Scheduler, now: Instant) -> bool {
+        let Phase::Live { attachment, rescan } = &mut self.phase else {
+            return false;
+        };
+        let event = self.wire.fabric().event.take();
+        // After an error status, asking again would only get the same.
+        if let Some(answer) = event.filter(|answer| answer.status.is_success()) {
+            let event = AsyncEvent::decode(answer.dw0());
+            let (controller, granted) = (Rc::clone(&attachment.controller), attachment.granted);
+            let procedure = async move { controller.rescan(event, granted).await };
+            *rescan = Some(Procedure::new(procedure));
+        }
+        let rescanned = rescan.as_mut().and_then(Procedure::advance);
+        if let Some(Err(error)) = &rescanned {
+            self.wire.fabric().fail(error.clone());
+        }
+        let loss = self.wire.fabric().loss().cloned();
+        match (loss, rescanned) {
+            (Some(cause), _) => {
+                let doubt = attachment.doubt(now);
+                self.lost(&cause, doubt, scheduler, now);
+            }
+            (None, Some(Ok(found))) => {
+                *rescan = None;
+                self.adopt(found, scheduler);
+                self.await_event();
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn lost(
+        &mut self,
+        cause: &ConnectError,
+        doubt: Doubt,
+        scheduler: &mut Scheduler,
+        now: Instant,
+    ) {
+        tracing::warn!("lost {}: {cause}; reconnecting", self.wire.plan.url);
+        self.monitor.edit().last_error = Some(cause.to_string());
+        if scheduler.interrupt(now, self.wire.plan.options.loss_timeout) {
+            self.doubt = Some(doubt);
+        }
+        if now - std::mem::replace(&mut self.since, now) >= STABLE {
+            self.pause = Duration::ZERO;
+        }
+        self.enter(State::Reconnecting);
+        self.attempt(scheduler.known(), now);
+    }
+
+    /// Starts the next attempt to connect, after a pause that grows with each.
+    fn attempt(&mut self, known: Vec<Found>, now: Instant) {
+        // The hosts of a target that restarts should not all come back at once.
+        let start = now + self.pause.mul_f64(0.5 + self.jitter.f64() / 2.0);
+        self.pause = (self.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        let expected = Expectation {
+            session: self.session,
+            known,
+            doubt: self.doubt,
+            fence: self.fence,
+        };
+        let (wire, place) = (self.wire.clone(), self.place.clone());
+        self.phase = Phase::Connecting(Procedure::new(async move {
+            wire.hang_up().await;
+            wire.sleep_until(start).await?;
+            let controller = match place {
+                Some(place) => Controller::connect(&wire, &place).await?,
+                None => wire.locate().await?,
+            };
+            let peer = controller.place.peer;
+            let attached = controller.attach(&expected).await;
+            attached.map_err(|error| wire.at(peer, error))
+        }));
+    }
+
+    fn refused(&mut self, error: ConnectError, scheduler: &mut Scheduler, now: Instant) {
+        if self.place.is_none() {
+            self.failure = Some(error);
+            return self.leave(scheduler);
+        }
+        let cause = Some(error.to_string());
+        if std::mem::replace(&mut self.monitor.edit().last_error, cause.clone()) != cause {
+            tracing::warn!("cannot reconnect yet: {error}");
+        }
+        self.attempt(scheduler.known(), now);
+    }
+
+    fn connected(&mut self, mut attachment: Attachment, scheduler: &mut Scheduler, now: Instant) {
+        let place = &attachment.controller.place;
+        if self.place.replace(place.clone()).is_some() {
+            tracing::info!("reconnected to {}", self.wire.plan.url);
+            self.monitor.meter.reconnects.bump();
+        }
+        let mut status = self.monitor.edit();
+        (status.nqn, status.paths) = (place.subsystem.clone(), attachment.paths);
+        (status.io_queues, status.queue_size) = (attachment.io_queues, attachment.queue_size);
+        drop(status);
+
+        (self.doubt, self.since) = (None, now);
+        self.adopt(std::mem::take(&mut attachment.namespaces), scheduler);
+        scheduler.resume(attachment.limits);
+        if attachment.notifies {
+            self.await_event();
+        }
+        self.phase = Phase::Live {
+            attachment,
+            rescan: None,
+        };
+        self.enter(State::Connected);
+    }
+
+    fn adopt(&mut self, found: Vec<Found>, scheduler: &mut Scheduler) {
+        if scheduler.update(found, self.wire.plan.options.read_only) {
+            self.changed |= self.state != State::Connecting;
+            self.monitor.edit().namespaces = scheduler.namespaces().into();
+        }
+    }
+
+    fn await_event(&self) {
+        let mut fabric = self.wire.fabric();
+        if fabric.loss().is_none() {
+            fabric.issue_admin(Owner::Events, AdminCommand::AsyncEventRequest);
+        }
+    }
+
+    /// Stops closing in good order. Unflushed writes are then an error.
+    pub fn give_up(&mut self, scheduler: &mut Scheduler) {
+        if !self.is_leaving() {
+            self.leave(scheduler);
+            scheduler.flush_all();
+        }
+    }
+
+    /// Fails whatever still waits, and says goodbye if there is anyone to say it to.
+    fn leave(&mut self, scheduler: &mut Scheduler) {
+        scheduler.refuse();
+        let wire = self.wire.clone();
+        let controller = match &self.phase {
+            // The answer to a rescan's command would be taken for the goodbye's.
+            Phase::Live {
+                attachment,
+                rescan: None,
+            } => Some(Rc::clone(&attachment.controller)),
+            _ => None,
+        };
+        self.phase = Phase::Leaving(Procedure::new(async move {
+            match controller {
+                Some(controller) => controller.shut_down().await,
+                None => wire.hang_up().await,
+            }
+        }));
+    }
+
+    fn enter(&mut self, state: State) {
+        self.state = state;
+        self.monitor.edit().state = state;
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.enter(State::Closed);
+    }
+}

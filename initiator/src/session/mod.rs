@@ -1,0 +1,298 @@
+//! The session: requests in, completions out, on one thread.
+
+mod keeper;
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use farblock_common::pace::{Engine, Pace, Pacer};
+use farblock_common::port::{self, Descriptor, Network, Ring};
+use farblock_common::wire::extensions::SessionId;
+use uuid::Uuid;
+
+use self::keeper::Keeper;
+use crate::fabric::{Watch, kind};
+use crate::handshake::{Plan, Wire};
+use crate::scheduler::Scheduler;
+use crate::system::{self, FAR_OFF};
+use crate::{Buffers, Completion, ConnectError, Error, Monitor, Namespace, Options, Request};
+use crate::{State, Url};
+
+/// A connection to one volume, with many requests in flight.
+///
+/// A session has no thread of its own, and stays on the one that made it. It makes progress, and
+/// keeps the connection alive, only inside [`poll`](Self::poll) and [`wait`](Self::wait). If it is
+/// left alone for longer than [`Options::keep_alive`], the target drops it and it reconnects at
+/// the next call. For more speed than one core gives, use a session on each of several threads.
+///
+/// Dropping it ends the connection at once. [`close`](Self::close) flushes first.
+///
+/// ```no_run
+/// use farblock_initiator::{Options, Request, Session};
+///
+/// let mut session = Session::connect(&"tcp://127.0.0.1".parse()?, &Options::default())?;
+/// for tag in 0..32 {
+///     let buffer = session.buffers().take(4096).ok_or("no buffer")?;
+///     session.submit(tag, Request::Read { offset: tag * 4096, buffer });
+/// }
+/// while session.outstanding() > 0 {
+///     session.wait(None);
+///     while let Some(completion) = session.completion() {
+///         completion.result?;
+///     }
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Session {
+    // First, so that its operations end before their descriptors close.
+    ring: Box<dyn Ring>,
+    pub(crate) keeper: Keeper,
+    pub(crate) scheduler: Scheduler,
+    wire: Wire,
+    buffers: Buffers,
+    monitor: Monitor,
+    pacer: Option<Pacer>,
+    watch: Watch,
+    readable: bool,
+    foreign: VecDeque<port::Completion>,
+    /// Whether something other than a completion should end [`Self::wait`].
+    news: bool,
+}
+
+impl Session {
+    /// Connects to the volume that the URL names, or to the target's only one.
+    pub fn connect(url: &Url, options: &Options) -> Result<Self, ConnectError> {
+        system::patiently(options, || {
+            let plan = Plan::new(url, options)?;
+            let (ring, network) = system::open()?;
+            let mut session = Self::start(ring, network, plan, system::random())?;
+            while session.state() == State::Connecting {
+                session.wait(None);
+            }
+            session.keeper.failure.take().map_or(Ok(session), Err)
+        })
+    }
+
+    /// A session that has yet to connect. `unique` names it among the host's, and seeds it.
+    pub(crate) fn start(
+        ring: Box<dyn Ring>,
+        network: Box<dyn Network>,
+        plan: Plan,
+        unique: Uuid,
+    ) -> Result<Self, ConnectError> {
+        let monitor = Monitor::new(plan.url.clone(), plan.host.clone());
+        let wire = Wire::new(network, plan, monitor.meter.clone(), ring.now())?;
+        let memory = wire.fabric().memory.clone();
+        let (seed, id) = (unique.as_u64_pair().0, SessionId(unique.as_u128()));
+        Ok(Self {
+            ring,
+            keeper: Keeper::new(wire.clone(), monitor.clone(), seed, id),
+            buffers: memory.buffers.clone(),
+            scheduler: Scheduler::new(memory, monitor.meter.clone()),
+            wire,
+            monitor,
+            pacer: Some(Pacer::from_environment()),
+            watch: Watch::new(kind::CALLER),
+            readable: false,
+            foreign: VecDeque::new(),
+            news: false,
+        })
+    }
+
+    /// The volume's namespaces, of which there is at least one. None ever leaves the list, or
+    /// shrinks: requests for one that the target has dropped fail.
+    pub fn namespaces(&self) -> &[Namespace] {
+        self.scheduler.namespaces()
+    }
+
+    /// Where requests get their buffers.
+    pub fn buffers(&self) -> &Buffers {
+        &self.buffers
+    }
+
+    /// Queues a request for the first namespace, to go out with the next [`poll`](Self::poll) or
+    /// [`wait`](Self::wait). There is always room, and a bad request fails in its completion.
+    pub fn submit(&mut self, tag: u64, request: Request) {
+        self.scheduler.submit(None, tag, request);
+    }
+
+    /// Queues a request for the namespace with this [`id`](Namespace::id).
+    pub fn submit_to(&mut self, namespace: u32, tag: u64, request: Request) {
+        self.scheduler.submit(Some(namespace), tag, request);
+    }
+
+    /// Sends what is queued and takes in what has arrived, without waiting. Says whether anything
+    /// happened, in which case another call may find more to do.
+    pub fn poll(&mut self) -> bool {
+        self.turn()
+    }
+
+    /// Works until there is a [`completion`](Self::completion), or the timeout has passed.
+    ///
+    /// It also returns when the [`waker`](Self::waker) is used, the [watched](Self::watch)
+    /// descriptor is readable, the [`state`](Self::state) or the namespaces change, or a failed
+    /// request's buffer is back in the pool. It polls while that pays off, and otherwise sleeps.
+    pub fn wait(&mut self, timeout: Option<Duration>) {
+        let limit = timeout.and_then(|timeout| self.ring.now().checked_add(timeout));
+        let mut pacer = self.pacer.take().expect("waits do not nest");
+        loop {
+            if self.news || self.scheduler.completed() > 0 {
+                self.turn();
+                break;
+            } else if let Pace::Sleep(_) = pacer.run(self, limit) {
+                self.monitor.meter.sleeps.bump();
+            }
+            let late = || limit.is_some_and(|limit| self.ring.now() >= limit);
+            if self.news || self.scheduler.completed() > 0 || late() {
+                break;
+            }
+        }
+        (self.pacer, self.news) = (Some(pacer), false);
+    }
+
+    /// The next request that has ended, in no particular order.
+    pub fn completion(&mut self) -> Option<Completion> {
+        self.scheduler.next_completion()
+    }
+
+    /// How many requests have been submitted whose completions have not been taken.
+    pub fn outstanding(&self) -> usize {
+        self.scheduler.outstanding()
+    }
+
+    /// Makes the request with this tag fail now, and says whether it was still under way.
+    ///
+    /// It is never sent again. If the target has a write already, later writes to the same blocks
+    /// wait until it has ended or been fenced.
+    pub fn cancel(&mut self, tag: u64) -> bool {
+        self.scheduler.cancel(tag)
+    }
+
+    /// Cancels every request.
+    pub fn cancel_all(&mut self) {
+        self.scheduler.cancel_all();
+    }
+
+    /// Lets any thread end the present or the next [`wait`](Self::wait).
+    pub fn waker(&self) -> Waker {
+        self.ring.waker()
+    }
+
+    /// Makes [`wait`](Self::wait) return, once, when a descriptor is readable. Keep it open until
+    /// then. While one watch is pending, another call does nothing.
+    pub fn watch(&mut self, descriptor: impl AsFd) {
+        self.watch.arm(&mut *self.ring, Descriptor::of(descriptor));
+    }
+
+    /// Whether the watched descriptor has become readable since the last call.
+    pub fn take_readable(&mut self) -> bool {
+        std::mem::take(&mut self.readable)
+    }
+
+    /// Whether the [`namespaces`](Self::namespaces) have changed since the last call.
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.keeper.changed)
+    }
+
+    /// How the connection stands.
+    pub fn state(&self) -> State {
+        self.keeper.state()
+    }
+
+    /// The status and the counters, for any thread.
+    pub fn monitor(&self) -> Monitor {
+        self.monitor.clone()
+    }
+
+    /// Finishes every request, flushes what is unflushed, and disconnects. The result is the
+    /// flush's. Like any request, it waits for a lost target.
+    pub fn close(self) -> Result<(), Error> {
+        self.close_within(Duration::MAX)
+    }
+
+    /// As [`close`](Self::close), but gives up what is not done within `patience`.
+    pub fn close_within(mut self, patience: Duration) -> Result<(), Error> {
+        let begun = self.ring.now();
+        self.keeper.begin_close();
+        while self.state() != State::Closed {
+            let left = patience.checked_sub(self.ring.now() - begun);
+            if left.is_none() {
+                self.keeper.give_up(&mut self.scheduler);
+            }
+            self.wait(left);
+            while self.completion().is_some() {}
+        }
+        self.scheduler.farewell
+    }
+
+    /// The next completion of an operation that the caller pushed on [`Engine::ring`], with a
+    /// token whose kind is 128 or more.
+    #[doc(hidden)]
+    pub fn foreign_completion(&mut self) -> Option<port::Completion> {
+        self.foreign.pop_front()
+    }
+}
+
+#[doc(hidden)]
+impl Engine for Session {
+    fn turn(&mut self) -> bool {
+        let (now, completed) = (self.ring.now(), self.scheduler.completed());
+        let mut news = self.ring.woken();
+
+        let mut fabric = self.wire.fabric();
+        fabric.now = now;
+        if self.keeper.is_live() && fabric.loss().is_none() {
+            self.scheduler.dispatch(&mut fabric);
+        }
+        fabric.exchange(&mut *self.ring, |completion| {
+            news = true;
+            if completion.token.kind == kind::CALLER {
+                self.watch.fired();
+                self.readable = true;
+            } else {
+                self.foreign.push_back(completion);
+            }
+        });
+        while let Some(reply) = fabric.next_reply() {
+            self.scheduler.reply(reply, &mut fabric);
+        }
+        fabric.check_pulse();
+        drop(fabric);
+
+        let before = (self.state(), self.keeper.changed);
+        let moved = self.keeper.advance(&mut self.scheduler, now);
+        news |= self.scheduler.settle() || before != (self.state(), self.keeper.changed);
+        self.news |= news;
+        let stirred = self.wire.fabric().take_stirred();
+        stirred || moved || news || self.scheduler.completed() > completed
+    }
+
+    fn arm(&mut self) {
+        self.wire.fabric().arm();
+    }
+
+    fn deadline(&self) -> Instant {
+        let fabric = self.wire.fabric();
+        let retry = self.scheduler.deadline().filter(|_| self.keeper.is_live());
+        let all = [fabric.deadline(), self.keeper.deadline(), retry];
+        all.into_iter()
+            .flatten()
+            .fold(fabric.now + FAR_OFF, Ord::min)
+    }
+
+    fn ring(&mut self) -> &mut dyn Ring {
+        &mut *self.ring
+    }
+}
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Session")
+            .field("url", &self.wire.plan.url)
+            .field("state", &self.state())
+            .field("outstanding", &self.outstanding())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,172 @@
+//! What a session shows of itself, to any thread.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use farblock_common::counters::Meter;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Counters, Histogram, Nqn, Url};
+
+/// One run of blocks on a target. A farblock volume has one; other targets may have several.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Namespace {
+    /// Its NVMe namespace id.
+    pub id: u32,
+    /// A name that is safe for a file: the NQN's last part, with `.ID` after all but the first.
+    pub name: String,
+    /// Its size in bytes, which can grow.
+    pub size: u64,
+    /// The unit that the target reads and writes, in bytes.
+    pub block_size: u32,
+    /// Whether writes are refused, by the target or by our own option.
+    pub read_only: bool,
+    /// Its UUID, if it has one.
+    pub uuid: Option<Uuid>,
+    /// Whether the target says that it lives in memory, and is lost when that machine stops.
+    pub in_memory: bool,
+}
+
+/// How the connection stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum State {
+    /// It has yet to be made.
+    Connecting,
+    /// Requests flow.
+    Connected,
+    /// It was lost, and requests wait.
+    Reconnecting,
+    /// It has been lost for too long, and requests fail. Attempts to reconnect go on.
+    Failed,
+    /// The session is over.
+    Closed,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Connecting => "connecting",
+            Self::Connected => "connected",
+            Self::Reconnecting => "reconnecting",
+            Self::Failed => "failed",
+            Self::Closed => "closed",
+        })
+    }
+}
+
+/// What the connection uses beyond plain NVMe over Fabrics. Each reconnect settles it anew.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Paths {
+    /// Commands complete by immediate data. Counted in `immediate_completions`.
+    pub immediate: bool,
+    /// Large writes go into slots that the target advertises. Counted in `slot_writes`.
+    pub write_slots: bool,
+    /// Reads bypass the target's processor. Counted in `one_sided_reads`.
+    pub one_sided_reads: bool,
+    /// Compare-and-swap and fetch-and-add work. Counted in `atomics`.
+    pub atomics: bool,
+    /// Payloads are checked. Mismatches are counted in `checksum_errors`.
+    pub checksums: bool,
+    /// A reconnect fences the old connection, and need not wait it out.
+    pub fence: bool,
+    /// The target tells when it may have lost unflushed writes.
+    pub cache_epoch: bool,
+}
+
+impl Paths {
+    /// The names of those in use.
+    pub fn names(self) -> impl Iterator<Item = &'static str> {
+        let all = [
+            ("immediate", self.immediate),
+            ("write_slots", self.write_slots),
+            ("one_sided_reads", self.one_sided_reads),
+            ("atomics", self.atomics),
+            ("checksums", self.checksums),
+            ("fence", self.fence),
+            ("cache_epoch", self.cache_epoch),
+        ];
+        all.into_iter()
+            .filter_map(|(name, used)| used.then_some(name))
+    }
+}
+
+/// A session at one moment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// As it was given.
+    pub url: Url,
+    /// The volume's NQN. Until the first connection is made, it is the discovery service's.
+    pub nqn: Nqn,
+    /// Who we say we are.
+    pub host_nqn: Nqn,
+    /// How the connection stands.
+    pub state: State,
+    /// Why it was last lost, or why the last attempt to reconnect failed.
+    pub last_error: Option<String>,
+    /// How many I/O queues the target granted.
+    pub io_queues: u16,
+    /// How many entries each has.
+    pub queue_size: u16,
+    /// The extensions in use.
+    pub paths: Paths,
+    /// The volume's namespaces.
+    pub namespaces: Vec<Namespace>,
+    /// The work done on the I/O queues so far.
+    pub counters: Counters,
+    /// How long the target took over each I/O command.
+    pub latency: Histogram,
+}
+
+/// A view of a session that any thread can use, and that outlives it.
+#[derive(Clone, Debug)]
+pub struct Monitor {
+    pub(crate) meter: Arc<Meter>,
+    status: Arc<Mutex<Status>>,
+}
+
+impl Monitor {
+    pub(crate) fn new(url: Url, host_nqn: Nqn) -> Self {
+        let status = Status {
+            url,
+            nqn: Nqn::discovery(),
+            host_nqn,
+            state: State::Connecting,
+            last_error: None,
+            io_queues: 0,
+            queue_size: 0,
+            paths: Paths::default(),
+            namespaces: Vec::new(),
+            counters: Counters::default(),
+            latency: Histogram::default(),
+        };
+        Self {
+            meter: Arc::default(),
+            status: Arc::new(Mutex::new(status)),
+        }
+    }
+
+    /// Everything, as it is now.
+    pub fn status(&self) -> Status {
+        Status {
+            counters: self.counters(),
+            latency: self.meter.latency.histogram(),
+            ..self.edit().clone()
+        }
+    }
+
+    /// The counters alone, without a lock or an allocation.
+    pub fn counters(&self) -> Counters {
+        self.meter.counters()
+    }
+
+    pub(crate) fn edit(&self) -> MutexGuard<'_, Status> {
+        self.status.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
