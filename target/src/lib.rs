@@ -1,13 +1,40 @@
 //! The farblock target: serves files and block devices by NVMe over Fabrics.
 //!
 //! This crate is the engine of `farblock serve`, and promises no stable interface of its own.
+//! `docs/architecture.md` says how its parts fit together.
 
+mod backend;
+mod budget;
+mod error;
 mod image;
 pub mod limits;
 pub mod media;
+mod node;
+mod queue;
+mod server;
 mod spec;
 mod status;
+mod transport;
+mod volume;
+mod worker;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use error::Error;
 pub use image::{Context, Image, ImageError};
+pub use server::Target;
 pub use spec::{Backend, HostRule, ImageSpec, OneSided, Policy, Settings, VolumeSpec};
 pub use status::{HostStatus, ListenerStatus, Tally, TargetStatus, Trouble, VolumeStatus};
+
+/// The target without its threads, listeners and images, for a simulator to drive.
+pub mod embed {
+    pub use crate::budget::Memory;
+    pub use crate::node::{Arrival, Node, Port};
+    pub use crate::volume::Volume;
+    pub use crate::worker::Worker;
+}
+
+/// A panic ends the process, so no lock is ever seen poisoned but in tests.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

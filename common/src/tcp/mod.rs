@@ -174,6 +174,11 @@ impl Channel {
         self.outbox.backlog()
     }
 
+    /// How many bytes of pools the unsent payloads hold.
+    pub fn leased(&self) -> usize {
+        self.outbox.leased()
+    }
+
     /// Whether the socket has taken all that was pushed.
     pub fn is_flushed(&self) -> bool {
         self.outbox.is_empty()

@@ -16,6 +16,8 @@ pub(super) struct Outbox {
     headers: Span,
     /// What is left of the batch that is being sent.
     segments: Vec<Span>,
+    /// The unsent bytes that are leased from pools.
+    leased: usize,
 }
 
 impl Outbox {
@@ -24,10 +26,13 @@ impl Outbox {
             backlog: VecDeque::with_capacity(MAX_SEGMENTS),
             headers: Region::anonymous(CAPACITY)?.span(0..CAPACITY),
             segments: Vec::with_capacity(MAX_SEGMENTS),
+            leased: 0,
         })
     }
 
     pub(super) fn push(&mut self, pdu: Pdu, payload: Option<Span>) {
+        let leased = payload.as_ref().filter(|payload| payload.is_leased());
+        self.leased += leased.map_or(0, Span::len);
         self.backlog
             .push_back((pdu, payload.filter(|payload| !payload.is_empty())));
     }
@@ -74,6 +79,7 @@ impl Outbox {
         self.segments.retain_mut(|segment| {
             let taken = bytes.min(segment.len());
             bytes -= taken;
+            self.leased -= if segment.is_leased() { taken } else { 0 };
             segment.narrow(taken..segment.len());
             !segment.is_empty()
         });
@@ -83,6 +89,10 @@ impl Outbox {
         self.backlog.len()
     }
 
+    pub(super) fn leased(&self) -> usize {
+        self.leased
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.backlog.is_empty() && self.segments.is_empty()
     }
@@ -90,5 +100,6 @@ impl Outbox {
     pub(super) fn abandon(&mut self) {
         self.backlog.clear();
         self.segments.clear();
+        self.leased = 0;
     }
 }

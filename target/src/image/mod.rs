@@ -34,6 +34,8 @@ pub struct Context<'a> {
     pub state_directory: &'a Path,
     /// The largest image that is mapped without being asked for.
     pub lockable: usize,
+    /// Whether hosts will reach its mapping through memory windows.
+    pub exposed: bool,
 }
 
 /// An open, locked image.
@@ -46,6 +48,8 @@ pub struct Image {
     backend: Backend,
     /// Whether all its space is allocated, and stays so when it grows.
     allocates: bool,
+    /// Whether it is mapped as a private copy, since a window cannot open onto read-only pages.
+    is_copied: bool,
     ledger: Ledger,
     /// Never held across a system call, so that no reader waits for a disk.
     extent: RwLock<Extent>,
@@ -117,6 +121,7 @@ impl Image {
             allocates: (spec.preallocate || backend == Backend::Mmap)
                 && !spec.read_only
                 && !backing.is_device(),
+            is_copied: context.exposed && spec.read_only,
             backing,
             ledger: Ledger::open(context.state_directory, key, &spec.path)?,
             extent: RwLock::new(Extent {
@@ -171,7 +176,11 @@ impl Image {
 
     fn map(&self, size: u64) -> Result<Region, Problem> {
         let len = usize::try_from(size).map_err(|_| Problem::TooLarge(size))?;
-        let region = Region::of_file(&self.backing.file, len, !self.facts.read_only);
+        let region = if self.is_copied {
+            Region::private_copy(&self.backing.file, len)
+        } else {
+            Region::of_file(&self.backing.file, len, !self.facts.read_only)
+        };
         let region = region.map_err(cannot_be("mapped"))?;
         // Anywhere else this would read the whole image from its disk, or fill its holes.
         if self.facts.in_memory && self.backing.unallocated(size) == 0 {

@@ -41,6 +41,7 @@ impl Folder {
         let context = Context {
             state_directory: &self.path("state"),
             lockable: 4 << 20,
+            exposed: false,
         };
         Image::open(spec, &context)
     }

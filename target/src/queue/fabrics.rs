@@ -1,0 +1,254 @@
+//! Executes Fabrics commands: Connect, authentication and the properties.
+
+use std::time::{Duration, Instant};
+
+use farblock_common::auth::{Authenticator, Outcome};
+use farblock_common::wire::extensions::Extensions;
+use farblock_common::wire::{
+    Cap, Cc, Connect, ConnectData, Connected, ControllerId, Csts, FabricsCommand, InvalidParameter,
+    Property, Status,
+};
+use tracing::warn;
+use zerocopy::FromBytes;
+
+use super::Queue;
+use super::identify::VERSION;
+use super::request::{Failure, INVALID_FIELD, OUT_OF_SEQUENCE, Request, Step};
+use super::session::{Session, Standing};
+use crate::backend::Store;
+use crate::limits;
+use crate::node::{Claimant, Directory, Refusal};
+use crate::worker::Context;
+
+/// CAP.TO, in half seconds. Enabling takes no time at all.
+const READY_TIMEOUT: u8 = 15;
+
+impl Queue {
+    pub(super) fn execute_fabrics(
+        &mut self,
+        cx: &mut Context,
+        command: FabricsCommand,
+        request: &mut Request,
+    ) -> Result<Step, Failure> {
+        match command {
+            FabricsCommand::Connect(connect) => self.connect(cx, connect, &request.bytes()),
+            FabricsCommand::AuthenticationSend { .. } => self.authenticate(cx, |authenticator| {
+                authenticator.accept(&request.bytes()).map(|()| Step::DONE)
+            }),
+            FabricsCommand::AuthenticationReceive { length } => self
+                .authenticate(cx, |authenticator| {
+                    authenticator.reply(length).map(Step::Data)
+                }),
+            FabricsCommand::PropertyGet { property, width } if width == property.width() => {
+                Ok(Step::Result(self.property(cx, property)?))
+            }
+            FabricsCommand::PropertySet {
+                property: Property::CC,
+                width,
+                value,
+            } if width == Property::CC.width() => {
+                let cc = Cc(u32::try_from(value).map_err(|_| INVALID_FIELD)?);
+                request.sync = self.configure(cx, cc)?;
+                Ok(if request.sync {
+                    Step::Disk(None)
+                } else {
+                    Step::DONE
+                })
+            }
+            FabricsCommand::PropertyGet { .. } | FabricsCommand::PropertySet { .. } => {
+                Err(INVALID_FIELD.into())
+            }
+        }
+    }
+
+    fn connect(
+        &mut self,
+        cx: &mut Context,
+        connect: Connect,
+        data: &[u8],
+    ) -> Result<Step, Failure> {
+        // Two can pass validation before the first has its data.
+        if self.session.is_some() {
+            return Err(OUT_OF_SEQUENCE.into());
+        }
+        let data = ConnectData::ref_from_bytes(data).map_err(|_| INVALID_FIELD)?;
+        let now = cx.now;
+        let opened = cx.node.with(|directory| {
+            let mut session = self.open_session(directory, connect, data, now)?;
+            if session.authenticator.is_none() {
+                self.enter(directory, &mut session)?;
+            }
+            Ok(session)
+        });
+        let session = opened.map_err(|refusal: Refusal| {
+            let (peer, host, subsystem) = (self.seat.peer, &data.host, &data.subsystem);
+            warn!("{peer}: {host} is refused {subsystem}: {refusal}");
+            let (status, result) = refusal.answer();
+            Failure { status, result }
+        })?;
+        if let Some(store) = &session.store {
+            self.transport.serve(&store.view);
+        }
+        let connected = Connected {
+            controller: session.controller,
+            authenticate: session.authenticator.is_some(),
+            secure_channel: false,
+        };
+        if let Some(keep_alive) = session.keep_alive {
+            cx.review_by(now + keep_alive);
+        }
+        self.session = Some(session);
+        Ok(Step::Result(connected.encode().into()))
+    }
+
+    fn open_session(
+        &self,
+        directory: &mut Directory,
+        connect: Connect,
+        data: &ConnectData,
+        now: Instant,
+    ) -> Result<Session, Refusal> {
+        let invalid = Refusal::Invalid;
+        let claimant = Claimant {
+            peer: self.seat.peer,
+            host: (data.host.nqn()).map_err(|_| invalid(InvalidParameter::HOST))?,
+            host_id: data.host_id(),
+            subsystem: (data.subsystem.nqn()).map_err(|_| Refusal::UnknownSubsystem)?,
+        };
+        let (volume, grant) = directory.terms(&claimant)?;
+        let is_admin = connect.queue.is_admin();
+        let most_entries = if is_admin {
+            limits::ADMIN_ENTRIES
+        } else {
+            self.transport.abilities().entries
+        };
+        if !(1..most_entries).contains(&connect.sq_size) {
+            return Err(invalid(InvalidParameter::SQ_SIZE));
+        }
+        let controller = match (is_admin, data.controller()) {
+            (true, ControllerId::DYNAMIC) => {
+                directory.create(&self.seat, claimant.clone(), grant.clone())?
+            }
+            (true, _) => return Err(invalid(InvalidParameter::CONTROLLER)),
+            (false, id) => directory
+                .may_join(&claimant, id, connect.queue)
+                .map(|()| id)?,
+        };
+        let keep_alive = match connect.keep_alive_ms {
+            _ if !is_admin => None,
+            0 => volume.is_none().then_some(limits::DISCOVERY_KEEP_ALIVE),
+            ms => Some(Duration::from_millis(ms.into())),
+        };
+        let authenticator = grant.secret.map(|secret| {
+            let Claimant {
+                subsystem, host, ..
+            } = &claimant;
+            Box::new(Authenticator::new(
+                subsystem,
+                host,
+                secret,
+                grant.controller_secret,
+            ))
+        });
+        Ok(Session {
+            claimant,
+            controller,
+            queue: connect.queue,
+            entries: connect.sq_size + 1,
+            head: (!connect.disable_flow_control).then_some(0),
+            standing: Standing::Unproven,
+            authenticator,
+            store: volume.map(Store::new),
+            read_only: grant.read_only,
+            extensions: Extensions::empty(),
+            keep_alive,
+            heard: now,
+        })
+    }
+
+    /// Lets a queue in whose host has proved its name, or need not.
+    fn enter(&self, directory: &mut Directory, session: &mut Session) -> Result<(), Refusal> {
+        if session.queue.is_admin() {
+            session.standing = Standing::Disabled;
+            return Ok(());
+        }
+        let (id, queue) = (session.controller, session.queue);
+        let controller = directory.join(&self.seat, &session.claimant, id, queue)?;
+        // The terms may have changed while the queue authenticated.
+        session.read_only = controller.grant.read_only;
+        session.extensions = controller.extensions;
+        session.standing = Standing::HeldBack;
+        session.release_if_clear(directory);
+        Ok(())
+    }
+
+    fn authenticate(
+        &mut self,
+        cx: &mut Context,
+        exchange: impl FnOnce(&mut Authenticator) -> Result<Step, Status>,
+    ) -> Result<Step, Failure> {
+        let mut session = self.session.take().expect("a connected queue");
+        let (step, outcome) = match &mut session.authenticator {
+            Some(authenticator) => (exchange(authenticator), Some(authenticator.outcome())),
+            None => (Err(INVALID_FIELD), None),
+        };
+        let refusal = match outcome {
+            Some(Outcome::Authenticated) if session.standing == Standing::Unproven => {
+                let entered = cx
+                    .node
+                    .with(|directory| self.enter(directory, &mut session));
+                entered.err().map(|refusal| refusal.to_string())
+            }
+            Some(Outcome::Failed(error)) => Some(error.to_string()),
+            _ => None,
+        };
+        if let Some(why) = refusal {
+            warn!("{}: refused: {why}", session.claimant);
+            (session.standing, session.authenticator) = (Standing::Unproven, None);
+            // The host hangs up once it has read the answer, and is made to if it does not.
+            self.watch.handshake_ends = cx.now + limits::FAREWELL;
+        }
+        self.session = Some(session);
+        Ok(step?)
+    }
+
+    fn property(&self, cx: &Context, property: Property) -> Result<u64, Status> {
+        let id = self.session().controller;
+        let cc = cx.node.with(|directory| directory.controller(id).cc);
+        let csts = Csts {
+            ready: cc.is_enabled(),
+            fatal: false,
+            shut_down: cc.wants_shutdown(),
+        };
+        Ok(match property {
+            Property::CAP => Cap::new(self.transport.abilities().entries - 1, READY_TIMEOUT).0,
+            Property::VERSION => VERSION.0.into(),
+            Property::CC => cc.0.into(),
+            Property::CSTS => csts.encode().into(),
+            _ => return Err(INVALID_FIELD),
+        })
+    }
+
+    /// Takes a new configuration, and says whether that calls for a sync.
+    fn configure(&mut self, cx: &Context, cc: Cc) -> Result<bool, Status> {
+        let session = self.session.as_mut().expect("a connected queue");
+        let suits = cc.is_supported() && (cc.has_standard_entries() || session.store.is_none());
+        if cc.is_enabled() && !suits {
+            return Err(INVALID_FIELD);
+        }
+        let was_used = cx.node.with(|directory| {
+            let was_used = directory.controller(session.controller).holds_volume;
+            directory.configure(session.controller, cc);
+            was_used
+        });
+        if cc.is_enabled() {
+            session.standing = Standing::Ready;
+        } else {
+            // A reset drops the commands that are pending, without a completion.
+            session.standing = Standing::Disabled;
+            self.outstanding -= u16::try_from(self.parked.len()).unwrap_or(self.outstanding);
+            self.parked.clear();
+        }
+        Ok(cc.wants_shutdown() && was_used && !session.read_only)
+    }
+}

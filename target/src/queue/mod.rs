@@ -1,0 +1,210 @@
+//! One NVMe queue, which is one connection, from its arrival until it has drained.
+
+mod admin;
+mod allowance;
+mod fabrics;
+mod identify;
+mod io;
+mod life;
+mod logs;
+mod request;
+mod session;
+mod validate;
+mod watch;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use farblock_common::slab::{Key, Slab};
+use tracing::{debug, warn};
+
+use self::allowance::Allowance;
+use self::request::Request;
+use self::session::Session;
+use self::watch::Watch;
+use crate::backend::Store;
+use crate::limits;
+use crate::node::Seat;
+use crate::transport::{Event, Hangup, Signal, Transport};
+use crate::worker::Context;
+
+/// More unsent messages than a host that keeps within its queue can cause.
+const MOST_BACKLOG: usize = 4 * limits::QUEUE_ENTRIES as usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Open,
+    /// The target is stopping. Once the queue is `idle`, it waits for its last responses to leave.
+    Finishing {
+        ends: Instant,
+        idle: bool,
+    },
+    Closed,
+}
+
+pub(crate) struct Queue {
+    key: Key,
+    pub(crate) seat: Arc<Seat>,
+    transport: Box<dyn Transport>,
+    session: Option<Session>,
+    phase: Phase,
+    /// Why it must close at its next run.
+    hangup: Option<Hangup>,
+    watch: Watch,
+    allowance: Allowance,
+    /// The commands that have no response yet. Each is in one of the four places below.
+    outstanding: u16,
+    /// Waiting for a buffer, in order.
+    starved: VecDeque<Request>,
+    /// With the transport or the ring.
+    in_flight: Slab<Request>,
+    /// With a task that has yielded or is blocked.
+    paused: VecDeque<Request>,
+    /// Waiting for the directory to change.
+    parked: Vec<Request>,
+    /// How many of those in flight are with the ring.
+    at_disk: usize,
+    /// Whether the thread means to run it.
+    pub(crate) listed: bool,
+}
+
+impl Queue {
+    const STOPPING: Hangup = Hangup::Ordinary("the target is stopping");
+
+    pub(crate) fn new(
+        key: Key,
+        seat: Arc<Seat>,
+        transport: Box<dyn Transport>,
+        hangup: Option<Hangup>,
+        now: Instant,
+    ) -> Self {
+        Self {
+            key,
+            seat,
+            transport,
+            session: None,
+            phase: Phase::Open,
+            hangup,
+            watch: Watch::new(now),
+            allowance: Allowance::default(),
+            outstanding: 0,
+            starved: VecDeque::new(),
+            in_flight: Slab::default(),
+            paused: VecDeque::new(),
+            parked: Vec::new(),
+            at_disk: 0,
+            listed: false,
+        }
+    }
+
+    fn session(&self) -> &Session {
+        (self.session.as_ref()).expect("validation lets only Connect through before there is one")
+    }
+
+    fn store(&self) -> &Store {
+        (self.session().store.as_ref()).expect("a discovery controller has no disk work")
+    }
+
+    pub(crate) fn signal(&mut self, cx: &mut Context, signal: Signal) {
+        if let Err(hangup) = self.transport.signal(cx, signal, &self.seat.meter) {
+            self.hangup.get_or_insert(hangup);
+        }
+    }
+
+    /// Does all that can be done now, and says whether there was anything.
+    pub(crate) fn run(&mut self, cx: &mut Context) -> bool {
+        self.phase != Phase::Closed
+            && self.serve(cx).unwrap_or_else(|hangup| {
+                self.close(cx, &hangup);
+                true
+            })
+    }
+
+    fn serve(&mut self, cx: &mut Context) -> Result<bool, Hangup> {
+        self.hangup.take().map_or(Ok(()), Err)?;
+        self.check_seat()?;
+        if let Some(store) = self.session.as_mut().and_then(|known| known.store.as_mut())
+            && store.refresh()
+        {
+            self.transport.serve(&store.view);
+        }
+
+        // Those that have waited go before new commands.
+        let mut progressed = self.resume_paused(cx) | self.feed_starved(cx);
+        while let Some(event) = self.transport.next(&self.seat.meter)? {
+            progressed = true;
+            match event {
+                Event::Command(sqe, data) => self.accept(cx, &sqe, data)?,
+                Event::Fetched { request, intact } => self.fetched(cx, request, intact),
+            }
+        }
+        self.wind_down(cx)?;
+        self.transport.flush(cx, &self.seat.meter)?;
+        if self.transport.load().backlog > MOST_BACKLOG {
+            return Err(Hangup::Misbehaved(
+                "the host sends commands and reads no responses",
+            ));
+        }
+        Ok(progressed)
+    }
+
+    fn check_seat(&self) -> Result<(), Hangup> {
+        if self.seat.is_dismissed() {
+            return Err(Hangup::Ordinary("its controller has ended"));
+        }
+        Ok(())
+    }
+
+    /// While the target stops, hangs up once the host has the last response.
+    fn wind_down(&mut self, cx: &Context) -> Result<(), Hangup> {
+        let Phase::Finishing { ends, idle } = self.phase else {
+            return Ok(());
+        };
+        // An admin queue takes its controller with it, so it goes last.
+        let is_needed = |session: &Session| {
+            session.queue.is_admin()
+                && session.with_controller(cx, |controller| controller.io_seats().count() > 0)
+        };
+        if idle && !self.transport.load().waiting {
+            return Err(Self::STOPPING);
+        } else if !idle
+            && usize::from(self.outstanding) == self.parked.len()
+            && !self.session.as_ref().is_some_and(is_needed)
+        {
+            self.phase = Phase::Finishing { ends, idle: true };
+            self.transport.probe();
+            return self.wind_down(cx);
+        }
+        Ok(())
+    }
+
+    /// Whether it waits for something that will not signal it.
+    pub(crate) fn wants_turns(&self) -> bool {
+        !self.starved.is_empty() || !self.paused.is_empty()
+    }
+
+    fn close(&mut self, cx: &mut Context, hangup: &Hangup) {
+        let (peer, why) = (self.seat.peer, hangup.to_string());
+        if let Hangup::Ordinary(_) = hangup {
+            debug!("{peer}: closed: {why}");
+        } else {
+            warn!("{peer}: closed: {why}");
+            // A transfer to or from pages that the file has lost fails like any other.
+            if let Some(store) = self.session.as_ref().and_then(|known| known.store.as_ref()) {
+                store.volume.inspect();
+            }
+        }
+        self.phase = Phase::Closed;
+        self.transport.close(cx, hangup, &self.seat.meter);
+        self.starved.clear();
+        self.paused.clear();
+        self.parked.clear();
+        cx.node.with(|directory| directory.leave(&self.seat, &why));
+    }
+
+    /// Whether it is closed, and nothing of it can reach the volume any more.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.phase == Phase::Closed && self.at_disk == 0 && self.transport.is_drained()
+    }
+}

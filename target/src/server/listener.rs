@@ -1,0 +1,134 @@
+//! Listens at one URL, for as long as its address and its device are there.
+
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use farblock_common::url::{Transport, Url};
+use farblock_common::{socket, verbs};
+use rustix::net::sockopt;
+use tracing::warn;
+
+use super::owner;
+use crate::node::{Arrival, Port};
+
+/// When TCP starts probing a silent connection, for hosts that send no keep-alives of their own.
+const TCP_IDLE: Duration = Duration::from_secs(30);
+const TCP_PROBE_INTERVAL: Duration = Duration::from_secs(5);
+
+/// One of a URL's addresses.
+pub(super) enum Socket {
+    Tcp(TcpListener),
+    Rdma(verbs::Listener),
+}
+
+pub(super) struct Listener {
+    /// Once it has listened, with the port that it got.
+    pub(super) url: Url,
+    /// None while it waits for its address.
+    pub(super) sockets: Vec<(Port, Socket)>,
+}
+
+impl Listener {
+    pub(super) fn new(url: Url) -> Self {
+        let sockets = Vec::new();
+        Self { url, sockets }
+    }
+
+    /// Listens on each address of the URL that this machine has, or on none.
+    pub(super) fn bind(&mut self, devices: &verbs::Devices, tos: Option<u8>) -> io::Result<()> {
+        let unknown = |error| io::Error::new(ErrorKind::AddrNotAvailable, error);
+        let mut addresses: Vec<_> = self.url.to_socket_addrs().map_err(unknown)?.collect();
+        addresses.sort();
+        addresses.dedup();
+        let (transport, mut port) = (self.url.transport, self.url.port_or_default());
+        let (mut sockets, mut missing) = (Vec::new(), None);
+        for mut address in addresses {
+            address.set_port(port);
+            match Socket::bind(transport, address, devices, tos) {
+                Ok((address, socket)) => {
+                    port = address.port();
+                    sockets.push((Port { transport, address }, socket));
+                }
+                Err(error) if may_come(&error) => missing = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        if sockets.is_empty() {
+            return Err(missing.unwrap_or(ErrorKind::AddrNotAvailable.into()));
+        }
+        (self.url.port, self.sockets) = (Some(port), sockets);
+        Ok(())
+    }
+}
+
+/// Whether an error is of an address or a device that is not there, but may be later.
+pub(super) fn may_come(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::AddrNotAvailable | ErrorKind::NotFound
+    )
+}
+
+impl Socket {
+    fn bind(
+        transport: Transport,
+        address: SocketAddr,
+        devices: &verbs::Devices,
+        tos: Option<u8>,
+    ) -> io::Result<(SocketAddr, Self)> {
+        if transport == Transport::Rdma {
+            let listener = devices.listen(address, tos).map_err(|error| error.cause)?;
+            return Ok((listener.local(), Self::Rdma(listener)));
+        }
+        let listener = socket::listen(address, tos)?;
+        sockopt::set_socket_keepalive(&listener, true)?;
+        sockopt::set_tcp_keepidle(&listener, TCP_IDLE)?;
+        sockopt::set_tcp_keepintvl(&listener, TCP_PROBE_INTERVAL)?;
+        Ok((listener.local_addr()?, Self::Tcp(listener)))
+    }
+
+    /// The next connection, if one is waiting.
+    pub(super) fn accept(&mut self) -> io::Result<Option<Arrival>> {
+        match self {
+            Self::Rdma(listener) => match listener.accept() {
+                Ok(request) => Ok(request.map(Arrival::Rdma)),
+                Err(error) => Err(io::Error::other(error)),
+            },
+            Self::Tcp(listener) => match listener.accept() {
+                Ok((stream, peer)) => arrival(stream, peer).map(Some),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+                Err(error) => Err(error),
+            },
+        }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Tcp(listener) => listener.as_fd(),
+            Self::Rdma(listener) => listener.as_fd(),
+        }
+    }
+}
+
+fn arrival(stream: TcpStream, peer: SocketAddr) -> io::Result<Arrival> {
+    let local = stream.local_addr()?;
+    let owner = if peer.ip().to_canonical().is_loopback() {
+        let asked = owner::of_peer(local, peer);
+        asked.unwrap_or_else(|error| {
+            warn!("tcp://{peer}: cannot tell which user that is: {error}");
+            None
+        })
+    } else {
+        None
+    };
+    Ok(Arrival::Tcp {
+        stream: Box::new(stream),
+        local,
+        peer,
+        trusted: owner.is_some_and(|user| user == 0 || user == rustix::process::geteuid().as_raw()),
+    })
+}

@@ -1,0 +1,123 @@
+//! What one thread keeps for one RDMA device, for as long as it has connections there.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use farblock_common::memory::Pool;
+use farblock_common::port::rdma::{self, Access, Device, Event, Lane, Receive, Registration};
+use farblock_common::port::{Op, Ring, Token};
+use farblock_common::slab::Key;
+use tracing::warn;
+
+use super::receives::Receives;
+use crate::worker::Owner;
+
+/// How long an adapter outlasts its last link. A host that has just read the discovery log is about
+/// to connect again, and registering a pool is slow.
+const LINGER: Duration = Duration::from_millis(500);
+
+pub(crate) struct Adapter {
+    // Before the memory that its links use.
+    pub(super) lane: Box<dyn Lane>,
+    pub(super) shared: Option<Receives>,
+    pub(super) pool: Registration,
+    device: Arc<dyn Device>,
+    token: Token,
+    pub(super) links: usize,
+    pub(super) closing: usize,
+    last_used: Instant,
+    /// Whether the ring watches the lane's descriptor.
+    watched: bool,
+    retiring: bool,
+}
+
+impl Adapter {
+    pub(crate) fn new(
+        key: Key,
+        device: Arc<dyn Device>,
+        pool: &Pool,
+        shared_receives: u32,
+        now: Instant,
+    ) -> rdma::Result<Self> {
+        let entries = shared_receives.min(device.limits().shared_receives);
+        let shared = (entries > 0).then(|| Receives::new(&*device, entries, true));
+        let mut adapter = Self {
+            shared: shared.transpose()?,
+            pool: device.register(pool.region(), Access::empty())?,
+            lane: device.lane(entries)?,
+            device,
+            token: Token {
+                kind: Owner::LANE,
+                owner: key,
+                detail: 0,
+            },
+            links: 0,
+            closing: 0,
+            last_used: now,
+            watched: false,
+            retiring: false,
+        };
+        adapter.post_shared()?;
+        Ok(adapter)
+    }
+
+    pub(crate) fn serves(&self, device: &Arc<dyn Device>) -> bool {
+        !self.retiring && Arc::ptr_eq(&self.device, device)
+    }
+
+    /// Collects completions, and has the ring watch for whatever else may happen.
+    pub(crate) fn poll(&mut self, ring: &mut dyn Ring, events: &mut Vec<Event>) {
+        if !self.watched && !self.retiring {
+            ring.push(self.token, Op::Readable(self.lane.descriptor()));
+            self.watched = true;
+        }
+        self.lane.poll(events);
+    }
+
+    /// Takes the ring's word that the descriptor is readable.
+    pub(crate) fn service(&mut self, events: &mut Vec<Event>) {
+        self.watched = false;
+        self.lane.service(events);
+    }
+
+    pub(crate) fn arm(&mut self) {
+        self.lane.arm();
+    }
+
+    /// Takes back a shared receive that no connection wants.
+    pub(crate) fn give_back(&mut self, receive: Receive) {
+        if let Some(shared) = &mut self.shared {
+            shared.give_back(receive);
+        }
+    }
+
+    /// Fills the shared receive queue up again.
+    pub(crate) fn refill(&mut self) {
+        if let Err(error) = self.post_shared() {
+            warn!("{}: {error}", self.device.name());
+        }
+    }
+
+    fn post_shared(&mut self) -> rdma::Result<()> {
+        let shared = self.shared.as_mut();
+        shared.map_or(Ok(()), |shared| shared.post(&mut *self.lane, None))
+    }
+
+    /// Hurries closing links along, and retires the adapter once it has had none for a while.
+    pub(crate) fn review(&mut self, ring: &mut dyn Ring, now: Instant, events: &mut Vec<Event>) {
+        if self.closing > 0 {
+            self.lane.service(events);
+        }
+        if self.links > 0 {
+            self.last_used = now;
+        } else if now >= self.last_used + LINGER && !self.retiring {
+            self.retiring = true;
+            ring.cancel(self.token);
+        }
+    }
+
+    /// Whether it can be dropped.
+    pub(crate) fn is_retired(&self) -> bool {
+        self.retiring && !self.watched
+    }
+}

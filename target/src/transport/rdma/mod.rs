@@ -1,0 +1,297 @@
+//! NVMe over RDMA, as the controller speaks it.
+
+mod accept;
+mod adapter;
+mod grants;
+mod receives;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use farblock_common::counters::Meter;
+use farblock_common::memory::{Pool, Region, Span};
+use farblock_common::port::rdma::{
+    self, Access, Device, Happening, Lane, Limits, LinkId, Local, Message, Receive, Registration,
+    Work,
+};
+use farblock_common::send_queue::SendQueue;
+use farblock_common::slab::Key;
+use farblock_common::wire::extensions::{self, Advertisement, Extensions, Immediate};
+use farblock_common::wire::{PAGE_SIZE, Remote, Sgl, Sqe, Status};
+use zerocopy::IntoBytes;
+
+pub(crate) use self::adapter::Adapter;
+use self::grants::Grants;
+use self::receives::{IN_CAPSULE, Receives};
+use super::{Abilities, Data, Event, Hangup, Load, Response, Signal, Transport, check_in_capsule};
+use crate::volume::View;
+use crate::worker::Context;
+
+/// Work whose end matters to more than its memory.
+enum Awaited {
+    Fetch(Key),
+    Bind(extensions::Region),
+    Probe,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    Closing,
+    Drained,
+}
+
+pub(crate) struct Rdma {
+    adapter: Key,
+    device: Arc<dyn Device>,
+    limits: Limits,
+    sends: SendQueue<Awaited>,
+    /// Its receives, unless it shares the adapter's.
+    own: Option<Receives>,
+    entries: u32,
+    /// Holds in-capsule data while the receives have no spare pages.
+    overflow: Option<Pool>,
+    events: VecDeque<Event>,
+    /// All that its work may name. An earlier mapping stays, as unsignalled work may still use it.
+    registrations: Vec<Registration>,
+    /// The volume's present mapping, if the device can reach it.
+    mapping: Option<Registration>,
+    grants: Grants,
+    state: State,
+}
+
+impl Rdma {
+    fn link(&self) -> LinkId {
+        self.sends.link()
+    }
+
+    fn local(&self, span: Span) -> Local {
+        let registration = self.registrations.iter().find(|each| each.covers(&span));
+        registration.expect("registered memory").local(span)
+    }
+
+    fn post_receives(&mut self, lane: &mut dyn Lane) -> rdma::Result<()> {
+        let link = self.link();
+        (self.own.as_mut()).map_or(Ok(()), |own| own.post(lane, Some(link)))
+    }
+
+    fn received(
+        &mut self,
+        adapter: &mut Adapter,
+        receive: Receive,
+        len: usize,
+        meter: &Meter,
+    ) -> Result<(), Hangup> {
+        let receives = self.own.as_mut().or(adapter.shared.as_mut());
+        let receives = receives.expect("a link has receives of one kind or the other");
+        let set_aside = |data: Span| {
+            if self.overflow.is_none() {
+                self.overflow = Pool::new(self.entries as usize * IN_CAPSULE).ok();
+            }
+            let copy = Span::from(self.overflow.as_ref()?.take(data.len())?);
+            copy.copy_from(0, &data, 0..data.len());
+            meter.bytes_copied.add(data.len());
+            Some(copy)
+        };
+        let (command, came) = (receives.open(receive, len, set_aside)).ok_or(
+            Hangup::Misbehaved("the host sent something that is no command"),
+        )?;
+        let data = command.sgl().and_then(|sgl| match (sgl, came) {
+            (Sgl::InCapsule { offset, length }, came) => {
+                check_in_capsule(&command, offset, length, came.as_ref().map_or(0, Span::len))?;
+                Ok(came.map_or(Data::None, Data::Here))
+            }
+            (Sgl::None, None) => Ok(Data::None),
+            (Sgl::Keyed { length, .. }, None) => Ok(Data::Remote(length as usize)),
+            (Sgl::Slot { index, length }, None) => {
+                self.grants.slot(index, length).map(Data::Exposed)
+            }
+            _ => Err(Status::SGL_TYPE_INVALID.permanent()),
+        });
+        self.events.push_back(Event::Command(command, data));
+        Ok(())
+    }
+
+    fn retire(&mut self, count: u64) {
+        while let Some(awaited) = self.sends.retire(count) {
+            match awaited {
+                Awaited::Fetch(request) => self.events.push_back(Event::Fetched {
+                    request,
+                    intact: true,
+                }),
+                Awaited::Bind(region) => {
+                    if let Some(grant) = self.grants.of(region) {
+                        grant.bound = true;
+                    }
+                }
+                Awaited::Probe => {}
+            }
+        }
+    }
+}
+
+/// Where in the host's memory a command's data is, and whether it wants that key invalidated.
+fn keyed(command: &Sqe) -> (Remote, bool) {
+    match command.sgl() {
+        Ok(Sgl::Keyed {
+            remote, invalidate, ..
+        }) => (remote, invalidate),
+        _ => (Remote::default(), false),
+    }
+}
+
+impl Transport for Rdma {
+    fn abilities(&self) -> Abilities {
+        let Limits {
+            immediate,
+            windows,
+            atomics,
+            ..
+        } = self.limits;
+        let exposable = windows && self.mapping.is_some();
+        let mut extensions = Extensions::CHECKSUMS;
+        extensions.set(Extensions::IMMEDIATE, immediate);
+        extensions.set(Extensions::WRITE_SLOTS, windows);
+        extensions.set(Extensions::ONE_SIDED_READ, exposable);
+        extensions.set(Extensions::ATOMICS, exposable && atomics);
+        Abilities {
+            in_capsule: PAGE_SIZE,
+            entries: accept::most_entries(&self.limits),
+            extensions,
+            reaches_mapping: self.mapping.is_some(),
+        }
+    }
+
+    fn load(&self) -> Load {
+        Load {
+            backlog: self.sends.backlog(),
+            leased: self.sends.leased(),
+            waiting: self.sends.is_waiting() || self.sends.backlog() > 0,
+            moved: self.sends.retired(),
+        }
+    }
+
+    fn signal(&mut self, cx: &mut Context, signal: Signal, meter: &Meter) -> Result<(), Hangup> {
+        let Signal::Link(happening) = signal else {
+            unreachable!("a link has no socket");
+        };
+        let adapter = &mut cx.adapters[self.adapter];
+        match happening {
+            Happening::Established(_) => {}
+            Happening::Retired(count) => self.retire(count),
+            Happening::Received {
+                receive,
+                len,
+                immediate,
+            } => {
+                // A WRITE with immediate leaves an old command in its receive.
+                let len = if immediate.is_some() { 0 } else { len };
+                self.received(adapter, receive, len, meter)?;
+            }
+            Happening::Lost(loss) => return Err(loss.into()),
+            Happening::Drained => {
+                self.state = State::Drained;
+                adapter.links -= 1;
+                adapter.closing -= 1;
+            }
+        }
+        Ok(())
+    }
+
+    fn next(&mut self, _: &Meter) -> Result<Option<Event>, Hangup> {
+        Ok(self.events.pop_front())
+    }
+
+    fn fetch(&mut self, request: Key, command: &Sqe, into: Span) {
+        let (into, (from, _)) = (self.local(into), keyed(command));
+        (self.sends).push(Work::Read { into, from }, Some(Awaited::Fetch(request)));
+    }
+
+    fn respond(&mut self, response: Response<'_>, meter: &Meter) {
+        let completion = response.completion;
+        let (to, invalidate) = keyed(response.command);
+        let from = response.data.map(|data| self.local(data));
+        let plain_success = completion.status().is_success() && completion.result() == 0;
+        let immediate = (response.immediate && plain_success).then(|| {
+            meter.immediate_completions.bump();
+            let (command, sq_head) = (completion.id(), completion.sq_head());
+            Immediate { command, sq_head }.encode()
+        });
+        if from.is_some() || immediate.is_some() {
+            let write = Work::Write {
+                from,
+                to,
+                immediate,
+            };
+            self.sends.push(write, None);
+        }
+        if immediate.is_none() {
+            let head = Message::new(completion.as_bytes());
+            // Devices with type-2 windows can invalidate, which saves Linux a request of its own.
+            let send = if invalidate && self.limits.windows {
+                Work::SendAndInvalidate { head, key: to.key }
+            } else {
+                Work::Send { head, body: None }
+            };
+            self.sends.push(send, None);
+        }
+    }
+
+    fn flush(&mut self, cx: &mut Context, meter: &Meter) -> Result<(), Hangup> {
+        let lane = &mut *cx.adapters[self.adapter].lane;
+        self.post_receives(lane)?;
+        Ok(self.sends.flush(lane, meter)?)
+    }
+
+    fn close(&mut self, cx: &mut Context, _: &Hangup, _: &Meter) {
+        let adapter = &mut cx.adapters[self.adapter];
+        adapter.lane.close(self.link());
+        adapter.closing += 1;
+        self.state = State::Closing;
+        self.events.clear();
+    }
+
+    fn is_drained(&self) -> bool {
+        self.state == State::Drained
+    }
+
+    fn serve(&mut self, view: &View) {
+        self.mapping = view.pin(&self.device).cloned();
+        let is_known = |pin: &&Registration| {
+            (self.registrations.iter()).any(|known| known.region.id() == pin.region.id())
+        };
+        let new = self.mapping.as_ref().filter(|pin| !is_known(pin)).cloned();
+        self.registrations.extend(new);
+    }
+
+    fn adopt(&mut self, region: &Region) -> bool {
+        let registered = self.device.register(region, Access::empty());
+        registered.map(|new| self.registrations.push(new)).is_ok()
+    }
+
+    fn disown(&mut self, region: &Region) {
+        (self.registrations).retain(|each| each.region.id() != region.id());
+    }
+
+    fn probe(&mut self) {
+        let nothing = Work::Write {
+            from: None,
+            to: Remote::default(),
+            immediate: None,
+        };
+        self.sends.push(nothing, Some(Awaited::Probe));
+    }
+
+    fn advertise(
+        &mut self,
+        cx: &mut Context,
+        region: extensions::Region,
+        extensions: Extensions,
+    ) -> Result<Advertisement, Status> {
+        self.grant(cx, region, extensions)
+    }
+
+    fn withdraw(&mut self, cx: &mut Context, region: extensions::Region) -> Result<(), Status> {
+        self.revoke(cx, region)
+    }
+}

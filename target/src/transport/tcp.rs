@@ -1,0 +1,285 @@
+//! NVMe/TCP, as the controller speaks it.
+
+use std::{io, mem};
+
+use farblock_common::counters::Meter;
+use farblock_common::memory::Span;
+use farblock_common::port::Stream;
+use farblock_common::slab::Key;
+use farblock_common::tcp::{Arrival, Channel};
+use farblock_common::wire::extensions::Extensions;
+use farblock_common::wire::pdu::{Fault, Fes, Pdu, TransferTag, field};
+use farblock_common::wire::{CommandId, Cqe, Sgl, Sqe, Status};
+
+use super::{Abilities, Data, Event, Hangup, Load, Response, Signal, Transport, check_in_capsule};
+use crate::limits;
+use crate::worker::{Context, Owner};
+
+/// Writes up to this size come with their command, and take one round trip.
+const IN_CAPSULE: u32 = 128 << 10;
+
+pub(crate) struct Tcp {
+    channel: Channel,
+    max_transfer: u32,
+    greeted: bool,
+    payload: Payload,
+    /// The data that was asked for by R2T, under its transfer tag.
+    transfers: Vec<Option<Transfer>>,
+    free_tags: Vec<TransferTag>,
+}
+
+/// What the bytes after the last header are for.
+enum Payload {
+    None,
+    /// In-capsule data that the queue has found no place for yet.
+    Unclaimed,
+    Inline(Key),
+    /// In-capsule data of a refused command. Its response waits, since a host does not expect one
+    /// for a command that it is still sending.
+    Skipped(Option<Cqe>),
+    Solicited(TransferTag),
+}
+
+struct Transfer {
+    request: Key,
+    command: CommandId,
+    into: Span,
+    received: usize,
+    intact: bool,
+}
+
+impl Tcp {
+    pub(crate) fn new(cx: &Context, stream: Box<dyn Stream>, queue: Key) -> io::Result<Self> {
+        Ok(Self {
+            channel: Channel::new(stream, Owner::SOCKET, queue)?,
+            max_transfer: cx.max_transfer(),
+            greeted: false,
+            payload: Payload::None,
+            transfers: Vec::new(),
+            free_tags: Vec::new(),
+        })
+    }
+
+    fn header(&mut self, pdu: Pdu, payload: usize) -> Result<Option<Event>, Hangup> {
+        match pdu {
+            Pdu::Command(command) if self.greeted => {
+                return self.command(command, payload).map(Some);
+            }
+            Pdu::H2cData {
+                command,
+                tag,
+                offset,
+                ..
+            } if self.greeted => self.data(command, tag, offset as usize, payload)?,
+            Pdu::IcReq { alignment: 1.., .. } => {
+                Err(Fault::unsupported(
+                    field::ALIGNMENT,
+                    "the host wants padded PDUs",
+                ))?;
+            }
+            Pdu::IcReq { digests, .. } if !self.greeted => {
+                let greeting = Pdu::IcResp {
+                    alignment: 0,
+                    digests,
+                    max_h2c_data: self.max_transfer,
+                };
+                self.channel.push(greeting, None);
+                self.channel.set_digests(digests);
+                self.greeted = true;
+            }
+            Pdu::H2cTermReq(termination) => return Err(Hangup::Terminated(termination)),
+            _ => Err(Fault::new(Fes::SEQUENCE, "a PDU came out of sequence"))?,
+        }
+        Ok(None)
+    }
+
+    fn command(&mut self, command: Sqe, payload: usize) -> Result<Event, Hangup> {
+        if payload > self.abilities().in_capsule as usize {
+            Err(Fault::new(
+                Fes::LIMIT_EXCEEDED,
+                "a command came with too much data",
+            ))?;
+        } else if payload > 0 {
+            self.payload = Payload::Unclaimed;
+        }
+        let data = command.sgl().and_then(|sgl| match sgl {
+            Sgl::InCapsule { offset, length } => {
+                check_in_capsule(&command, offset, length, payload).map(|()| Data::Inline(payload))
+            }
+            Sgl::None if payload == 0 => Ok(Data::None),
+            Sgl::Transport { length } if payload == 0 => Ok(Data::Remote(length as usize)),
+            _ => Err(Status::SGL_TYPE_INVALID.permanent()),
+        });
+        if data.is_err() {
+            self.skip();
+        }
+        Ok(Event::Command(command, data))
+    }
+
+    fn data(
+        &mut self,
+        command: CommandId,
+        tag: TransferTag,
+        offset: usize,
+        len: usize,
+    ) -> Result<(), Fault> {
+        let transfer = (self.transfers.get_mut(usize::from(tag.0)))
+            .and_then(Option::as_mut)
+            .filter(|transfer| transfer.command == command)
+            .ok_or(Fault::invalid(
+                field::TAG,
+                "data came that was not asked for",
+            ))?;
+        if offset != transfer.received || !(1..=transfer.into.len() - offset).contains(&len) {
+            return Err(Fault::new(
+                Fes::OUT_OF_RANGE,
+                "data lay outside its transfer",
+            ));
+        }
+        transfer.received += len;
+        self.channel
+            .receive_into(transfer.into.slice(offset..offset + len));
+        self.payload = Payload::Solicited(tag);
+        Ok(())
+    }
+
+    fn payload_ended(&mut self, intact: bool) -> Option<Event> {
+        match mem::replace(&mut self.payload, Payload::None) {
+            Payload::Inline(request) => Some(Event::Fetched { request, intact }),
+            Payload::Solicited(tag) => {
+                let entry = &mut self.transfers[usize::from(tag.0)];
+                entry.as_mut()?.intact &= intact;
+                let done = entry.take_if(|transfer| transfer.received == transfer.into.len())?;
+                self.free_tags.push(tag);
+                Some(Event::Fetched {
+                    request: done.request,
+                    intact: done.intact,
+                })
+            }
+            Payload::Skipped(Some(completion)) => {
+                self.channel.push(Pdu::Response(completion), None);
+                None
+            }
+            Payload::Skipped(None) | Payload::Unclaimed | Payload::None => None,
+        }
+    }
+
+    fn solicit(&mut self, request: Key, command: CommandId, into: Span) {
+        let tag = self.free_tags.pop().unwrap_or_else(|| {
+            self.transfers.push(None);
+            TransferTag(u16::try_from(self.transfers.len() - 1).expect("a bounded queue"))
+        });
+        let ready = Pdu::R2t {
+            command,
+            tag,
+            offset: 0,
+            length: u32::try_from(into.len()).expect("a bounded transfer"),
+        };
+        self.channel.push(ready, None);
+        self.transfers[usize::from(tag.0)] = Some(Transfer {
+            request,
+            command,
+            into,
+            received: 0,
+            intact: true,
+        });
+    }
+}
+
+impl Transport for Tcp {
+    fn abilities(&self) -> Abilities {
+        Abilities {
+            in_capsule: IN_CAPSULE.min(self.max_transfer),
+            entries: limits::QUEUE_ENTRIES,
+            extensions: Extensions::empty(),
+            // A digest must be checked before the data lands, and be of bytes that stay as they are.
+            reaches_mapping: !self.channel.digests().data,
+        }
+    }
+
+    fn load(&self) -> Load {
+        let expecting = self.channel.is_mid_pdu() || self.free_tags.len() < self.transfers.len();
+        let listening = !matches!(self.payload, Payload::Unclaimed);
+        Load {
+            backlog: self.channel.backlog(),
+            leased: self.channel.leased(),
+            waiting: !self.channel.is_flushed() || (expecting && listening),
+            moved: self.channel.moved(),
+        }
+    }
+
+    fn signal(&mut self, _: &mut Context, signal: Signal, _: &Meter) -> Result<(), Hangup> {
+        let Signal::Socket(detail, result) = signal else {
+            unreachable!("a socket has no link");
+        };
+        Ok(self.channel.completed(detail, result)?)
+    }
+
+    fn next(&mut self, meter: &Meter) -> Result<Option<Event>, Hangup> {
+        while !matches!(self.payload, Payload::Unclaimed)
+            && let Some(arrival) = self.channel.pull(meter)?
+        {
+            let event = match arrival {
+                Arrival::Header { pdu, payload } => self.header(pdu, payload)?,
+                Arrival::Payload { intact } => self.payload_ended(intact),
+            };
+            if event.is_some() {
+                return Ok(event);
+            }
+        }
+        Ok(None)
+    }
+
+    fn fetch(&mut self, request: Key, command: &Sqe, into: Span) {
+        if let Ok(Sgl::InCapsule { .. }) = command.sgl() {
+            self.channel.receive_into(into);
+            self.payload = Payload::Inline(request);
+        } else {
+            self.solicit(request, command.id(), into);
+        }
+    }
+
+    fn skip(&mut self) {
+        if let Payload::Unclaimed = self.payload {
+            self.payload = Payload::Skipped(None);
+        }
+    }
+
+    fn respond(&mut self, response: Response<'_>, _: &Meter) {
+        if let Some(data) = response.data {
+            let header = Pdu::C2hData {
+                command: response.command.id(),
+                offset: 0,
+                last: true,
+                success: false,
+            };
+            self.channel.push(header, Some(data));
+        }
+        match &mut self.payload {
+            Payload::Skipped(held @ None) => *held = Some(response.completion),
+            _ => self.channel.push(Pdu::Response(response.completion), None),
+        }
+    }
+
+    fn flush(&mut self, cx: &mut Context, meter: &Meter) -> Result<(), Hangup> {
+        self.channel.flush(&mut *cx.ring, meter);
+        Ok(())
+    }
+
+    fn close(&mut self, cx: &mut Context, why: &Hangup, meter: &Meter) {
+        if let Hangup::Pdu(fault) = why
+            && !fault.is_foreign()
+        {
+            self.channel
+                .push(Pdu::C2hTermReq(fault.termination()), None);
+            self.channel.flush(&mut *cx.ring, meter);
+        }
+        self.channel.close(&mut *cx.ring);
+        self.transfers.clear();
+        self.free_tags.clear();
+    }
+
+    fn is_drained(&self) -> bool {
+        self.channel.is_drained()
+    }
+}
