@@ -5,4 +5,7 @@ mod fast_path;
 mod linux_host;
 mod mount;
 mod nvmet;
+mod keys;
+mod many_hosts;
+mod one_sided;
 mod verbs;

@@ -11,7 +11,7 @@ use farblock_common::port::rdma::{
 };
 use farblock_common::verbs::{self, Devices, Listener};
 use farblock_common::wire::{Remote, RemoteKey};
-use farblock_tests::rdma::{Line, Station, request, resolve, terms};
+use farblock_tests::rdma::{Line, Station, assert_denied, request, resolve, terms};
 use farblock_tests::{Sandbox, Transport, assert_same, lab_source, noise, wait_for};
 
 const OWN: Shape = Shape {
@@ -84,28 +84,12 @@ impl Pair {
         self.target.run(line, [Work::Bind(window)]).unwrap();
         Ok(remote)
     }
-
-    fn read(&mut self, line: Line, from: Remote, len: usize) -> Result<Vec<u8>, Loss> {
-        let into = self.host.buffer(&vec![0; len]);
-        let span = into.span.clone();
-        self.host
-            .run(line, [Work::Read { into, from }])
-            .map(|_| span.to_vec())
-    }
 }
 
 fn send(bytes: &[u8]) -> Work {
     Work::Send {
         head: Message::new(bytes),
         body: None,
-    }
-}
-
-#[track_caller]
-fn assert_denied<T: std::fmt::Debug>(outcome: Result<T, Loss>) {
-    match outcome {
-        Err(Loss::Failed(error)) => assert_eq!(error.cause.kind(), ErrorKind::PermissionDenied),
-        other => panic!("{other:?} in place of an access error"),
     }
 }
 
@@ -157,6 +141,33 @@ fn an_address_that_cannot_be_had_is_named() {
         .unwrap();
     let error = devices.listen(first.local(), None).err().unwrap();
     assert_eq!(error.cause.kind(), ErrorKind::AddrInUse, "{error}");
+}
+
+#[test]
+fn a_peer_that_cannot_be_reached_is_named() {
+    let (sandbox, devices) = (Sandbox::new(), Devices::default());
+    sandbox.sh(
+        "ip link add plain0 type veth peer name plain1; ip link set plain1 up
+         ip link set plain0 up; ip address add 203.0.113.1/24 dev plain0",
+    );
+    let cases = [
+        ([203, 0, 113, 1], "no RDMA device behind it"),
+        ([127, 0, 0, 1], "no RDMA device behind it"),
+        ([203, 0, 113, 2], "does not answer"),
+    ];
+    for (peer, words) in cases {
+        let route = Route {
+            peer: (peer, 4420).into(),
+            source: None,
+            tos: None,
+        };
+        let error = match devices.dial(&route) {
+            Ok(mut dialing) => wait_for("the dialling to fail", || dialing.advance().err()),
+            Err(error) => error,
+        };
+        assert!(error.to_string().contains(words), "{error}");
+    }
+    sandbox.sh("ip link delete plain0");
 }
 
 #[test]
@@ -243,18 +254,8 @@ fn a_window_carries_writes_reads_and_atomics() {
     let at = pair.expose(far, &region, Access::all()).unwrap();
 
     let data = [&40u64.to_ne_bytes()[..], &noise(1, (1 << 16) - 8)].concat();
-    let from = Some(pair.host.buffer(&data));
-    pair.host
-        .run(
-            near,
-            [Work::Write {
-                from,
-                to: at,
-                immediate: None,
-            }],
-        )
-        .unwrap();
-    assert_same(&pair.read(near, at, data.len()).unwrap(), &data);
+    pair.host.write(near, at, &data).unwrap();
+    assert_same(&pair.host.read(near, at, data.len()).unwrap(), &data);
 
     let swap = |expected| Atomic::CompareAndSwap { expected, new: 7 };
     for (op, before) in [
@@ -262,12 +263,7 @@ fn a_window_carries_writes_reads_and_atomics() {
         (swap(40), 42),
         (swap(42), 42),
     ] {
-        let into = pair.host.buffer(&[0; 8]);
-        let span = into.span.clone();
-        pair.host
-            .run(near, [Work::Atomic { into, at, op }])
-            .unwrap();
-        assert_eq!(span.to_vec(), before.to_ne_bytes());
+        assert_eq!(pair.host.atomic(near, at, op).unwrap(), before);
     }
     assert_eq!(region.span(0..8).to_vec(), 7u64.to_ne_bytes());
 }
@@ -285,7 +281,7 @@ fn a_key_dies_when_it_is_revoked_or_invalidated() {
             .expose(far.id, registration, span, Access::READ)
             .unwrap();
         pair.target.run(far, [Work::Bind(window)]).unwrap();
-        assert_eq!(pair.read(near, at, 6).unwrap(), b"secret");
+        assert_eq!(pair.host.read(near, at, 6).unwrap(), b"secret");
         if revoke {
             pair.target.lane.revoke(far.id, window).unwrap();
             assert_eq!(pair.target.pool.free(), pair.target.pool.size());
@@ -296,7 +292,7 @@ fn a_key_dies_when_it_is_revoked_or_invalidated() {
                 .run(near, [Work::SendAndInvalidate { head, key: at.key }])
                 .unwrap();
         }
-        assert_denied(pair.read(near, at, 6));
+        assert_denied(pair.host.read(near, at, 6));
     }
 }
 
@@ -316,7 +312,7 @@ fn a_read_only_file_takes_a_window_only_as_a_private_copy() {
     let error = pair.expose(far, &copy, Access::WRITE).unwrap_err();
     assert_eq!(error.cause.kind(), ErrorKind::PermissionDenied, "{error}");
     let at = pair.expose(far, &copy, Access::READ).unwrap();
-    assert_same(&pair.read(near, at, data.len()).unwrap(), &data);
+    assert_same(&pair.host.read(near, at, data.len()).unwrap(), &data);
 }
 
 #[test]

@@ -1,19 +1,21 @@
 //! Real RDMA connections that a test drives by hand, one step at a time.
 
 use std::collections::VecDeque;
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use farblock_common::memory::{Pool, Span};
 use farblock_common::port::rdma::{
-    Access, Device, Endpoint, Event, Happening, Lane, LinkId, Local, Loss, Receive, Registration,
-    Request, Shape, Terms, Work,
+    Access, Atomic, Device, Endpoint, Event, Happening, Lane, LinkId, Local, Loss, Receive,
+    Registration, Request, Shape, Terms, Work,
 };
 use farblock_common::port::{Op, Ring, Route, Token};
 use farblock_common::ring::Uring;
 use farblock_common::slab::Key;
 use farblock_common::verbs::{Devices, Listener};
+use farblock_common::wire::Remote;
 
 use crate::{lab_source, patience, wait_for};
 
@@ -41,6 +43,15 @@ pub fn terms(private_data: &[u8]) -> Terms {
         initiator_depth: 4,
         responder_resources: 4,
         private_data: private_data.to_vec(),
+    }
+}
+
+/// Asserts that the peer's device refused a request for its key.
+#[track_caller]
+pub fn assert_denied<T: std::fmt::Debug>(outcome: Result<T, Loss>) {
+    match outcome {
+        Err(Loss::Failed(error)) => assert_eq!(error.cause.kind(), ErrorKind::PermissionDenied),
+        other => panic!("{other:?} in place of an access error"),
     }
 }
 
@@ -138,6 +149,39 @@ impl Station {
             Happening::Lost(loss) => Err(loss),
             _ => unreachable!(),
         }
+    }
+
+    /// Reads the peer's memory.
+    #[track_caller]
+    pub fn read(&mut self, line: Line, from: Remote, len: usize) -> Result<Vec<u8>, Loss> {
+        let into = self.buffer(&vec![0; len]);
+        let span = into.span.clone();
+        self.run(line, [Work::Read { into, from }])
+            .map(|_| span.to_vec())
+    }
+
+    /// Writes the peer's memory.
+    #[track_caller]
+    pub fn write(&mut self, line: Line, to: Remote, bytes: &[u8]) -> Result<(), Loss> {
+        let from = Some(self.buffer(bytes));
+        self.run(
+            line,
+            [Work::Write {
+                from,
+                to,
+                immediate: None,
+            }],
+        )
+        .map(drop)
+    }
+
+    /// Runs an atomic on the peer's memory, and returns the word's earlier value.
+    #[track_caller]
+    pub fn atomic(&mut self, line: Line, at: Remote, op: Atomic) -> Result<u64, Loss> {
+        let into = self.buffer(&[0; 8]);
+        let span = into.span.clone();
+        self.run(line, [Work::Atomic { into, at, op }])?;
+        Ok(u64::from_ne_bytes(span.to_vec().try_into().unwrap()))
     }
 
     /// Waits until the link is up, and returns the peer's private data.

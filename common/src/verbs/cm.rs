@@ -15,8 +15,11 @@ use rustix::net::SocketAddrAny;
 use super::error::{check, created, destroyed, failure, no_device_behind, text, unavailable};
 use crate::port::rdma::{Error, Loss, Result, Terms};
 
-/// How long the kernel may take over an address, and again over a route.
-const RESOLVE_TIMEOUT_MS: c_int = 2000;
+/// How long one try at an address may take. It is short because the kernel can miss a neighbour's
+/// prompt answer, and then looks again only when the time is up.
+const ADDRESS_TIMEOUT_MS: c_int = 200;
+/// How long InfiniBand's subnet administrator may take over a route.
+const ROUTE_TIMEOUT_MS: c_int = 2000;
 /// The most that the three-bit fields hold. For a receiver that is not ready, it means for ever.
 const RETRIES: u8 = 7;
 /// `RDMA_OPTION_ID` and `RDMA_OPTION_ID_TOS`, which the bindings leave out.
@@ -37,6 +40,7 @@ unsafe impl Sync for Channel {}
 /// What became of an identifier.
 pub(super) enum News {
     AddressResolved,
+    AddressUnresolved(Error),
     RouteResolved,
     /// A peer asks a listener for a connection, which this new identifier stands for.
     Request(Id, Terms),
@@ -103,6 +107,9 @@ impl Channel {
                 return (IdName(event.listen_id.addr()), request);
             }
             (RDMA_CM_EVENT_ADDR_RESOLVED, _) => News::AddressResolved,
+            (RDMA_CM_EVENT_ADDR_ERROR, _) => {
+                News::AddressUnresolved(event_error(event.event, event.status))
+            }
             (RDMA_CM_EVENT_ROUTE_RESOLVED, _) => News::RouteResolved,
             (RDMA_CM_EVENT_CONNECT_RESPONSE, _) => News::Accepted(private_data),
             (RDMA_CM_EVENT_ESTABLISHED, _) => News::Established(private_data),
@@ -252,13 +259,13 @@ impl Id {
         let mut name = SocketAddrAny::from(peer);
         let (id, peer) = (self.raw.as_ptr(), name.as_mut_ptr().cast());
         // SAFETY: `name` is a whole socket address, and the source may be null.
-        let status = unsafe { rdma_resolve_addr(id, ptr::null_mut(), peer, RESOLVE_TIMEOUT_MS) };
+        let status = unsafe { rdma_resolve_addr(id, ptr::null_mut(), peer, ADDRESS_TIMEOUT_MS) };
         check("rdma_resolve_addr", status)
     }
 
     pub(super) fn resolve_route(&self) -> Result<()> {
         // SAFETY: the identifier is alive.
-        let status = unsafe { rdma_resolve_route(self.raw.as_ptr(), RESOLVE_TIMEOUT_MS) };
+        let status = unsafe { rdma_resolve_route(self.raw.as_ptr(), ROUTE_TIMEOUT_MS) };
         check("rdma_resolve_route", status)
     }
 

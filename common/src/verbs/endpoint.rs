@@ -12,6 +12,9 @@ use super::lookout::Lookout;
 use crate::port::rdma::{self, Error, Loss, Result, Terms};
 use crate::port::{Descriptor, Route};
 
+/// How often a silent peer's address is asked for again: for three seconds, as ARP does.
+const ADDRESS_RETRIES: u8 = 14;
+
 /// This machine's RDMA devices, each opened once for all the connections that use it.
 ///
 /// A device stays open only while something refers to it, since the kernel may wait for that
@@ -46,6 +49,7 @@ impl Devices {
             channel: Arc::clone(id.channel()),
             id: Some(id),
             peer: route.peer,
+            retries: ADDRESS_RETRIES,
         }))
     }
 
@@ -130,6 +134,7 @@ struct Dialing {
     channel: Arc<Channel>,
     devices: Devices,
     peer: SocketAddr,
+    retries: u8,
 }
 
 impl rdma::Dialing for Dialing {
@@ -144,6 +149,13 @@ impl rdma::Dialing for Dialing {
         {
             match news {
                 News::AddressResolved => id.resolve_route()?,
+                News::AddressUnresolved(error) => {
+                    if self.retries == 0 || error.cause.kind() != ErrorKind::TimedOut {
+                        return Err(unreachable(error, self.peer));
+                    }
+                    self.retries -= 1;
+                    id.resolve_address(self.peer)?;
+                }
                 News::RouteResolved => {
                     let endpoint = self.id.take().map(|id| self.devices.endpoint(id, None));
                     return endpoint.transpose();

@@ -1,0 +1,173 @@
+//! An NVMe/RDMA host that hands a test the keys it is given, to use rightly or wrongly.
+
+use std::net::SocketAddr;
+
+use farblock_common::nqn::Nqn;
+use farblock_common::port::rdma::{Access, Message, Shape, Work};
+use farblock_common::verbs::Devices;
+use farblock_common::wire::extensions::{Advertisement, Extensions, Region};
+use farblock_common::wire::{
+    AdminCommand, Cc, Connect, ConnectData, Connected, ControllerId, Cqe, FabricsCommand,
+    FeatureId, IoCommand, NamespaceId, Property, QueueId, Sgl, Sqe, Status, rdma_cm,
+};
+use uuid::Uuid;
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::rdma::{Line, Station, resolve, terms};
+use crate::{RawHost, Target};
+
+const ENTRIES: u16 = 4;
+
+/// An enabled controller, without a keep-alive timer, that has asked for every key there is.
+pub struct RawRdmaHost {
+    /// Its end of the connections.
+    pub station: Station,
+    /// The extensions that the target granted.
+    pub granted: Extensions,
+    admin: Line,
+    controller: ControllerId,
+    queues: u16,
+    devices: Devices,
+    address: SocketAddr,
+    subsystem: Nqn,
+}
+
+impl RawRdmaHost {
+    /// Connects to a target's first volume.
+    #[track_caller]
+    pub fn connect(target: &Target) -> Self {
+        let (devices, address) = (Devices::default(), target.address());
+        let mut station = Station::new(resolve(&devices, address).device(), 0);
+        let admin = dial(
+            &mut station,
+            &devices,
+            address,
+            QueueId::ADMIN,
+            ControllerId(0),
+        );
+        let mut host = Self {
+            station,
+            granted: Extensions::empty(),
+            admin,
+            controller: ControllerId::DYNAMIC,
+            queues: 0,
+            devices,
+            address,
+            subsystem: Nqn::new(&target.nqn()).unwrap(),
+        };
+        host.controller = Connected::decode(host.introduce(admin, QueueId::ADMIN).dw0()).controller;
+        let enable = FabricsCommand::set(Property::CC, Cc::ENABLED.0.into());
+        host.execute(admin, enable.encode(), &[])
+            .0
+            .status()
+            .ok()
+            .unwrap();
+        let wanted = Extensions::WRITE_SLOTS | Extensions::ONE_SIDED_READ | Extensions::ATOMICS;
+        let ask = AdminCommand::SetFeatures {
+            feature: FeatureId::EXTENSIONS,
+            value: wanted.bits(),
+            save: false,
+        };
+        let (answer, _) = host.execute(admin, ask.encode(), &[]);
+        answer.status().ok().unwrap();
+        host.granted = Extensions::from_bits_retain(answer.dw0());
+        host
+    }
+
+    /// Connects one more I/O queue.
+    #[track_caller]
+    pub fn queue(&mut self) -> Line {
+        self.queues += 1;
+        let queue = QueueId(self.queues);
+        let line = dial(
+            &mut self.station,
+            &self.devices,
+            self.address,
+            queue,
+            self.controller,
+        );
+        self.introduce(line, queue);
+        line
+    }
+
+    /// Asks for a region's key on an I/O queue.
+    #[track_caller]
+    pub fn advertise(&mut self, line: Line, region: Region) -> Result<Advertisement, Status> {
+        let sqe = IoCommand::Advertise(region).encode(NamespaceId::FIRST);
+        let (cqe, data) = self.execute(line, sqe, &[0; size_of::<Advertisement>()]);
+        cqe.status()
+            .ok()
+            .map(|()| Advertisement::read_from_bytes(&data).unwrap())
+    }
+
+    /// Runs a command. Unless `data` is empty, the target may read and write a buffer that holds
+    /// it, and what the buffer then holds is returned.
+    #[track_caller]
+    pub fn execute(&mut self, line: Line, mut sqe: Sqe, data: &[u8]) -> (Cqe, Vec<u8>) {
+        let station = &mut self.station;
+        let buffer = (!data.is_empty()).then(|| station.buffer(data).span);
+        let mut chain = Vec::new();
+        if let Some(span) = buffer.clone() {
+            let access = Access::READ | Access::WRITE;
+            let (window, remote) = station
+                .lane
+                .expose(line.id, &station.registration, span, access)
+                .unwrap();
+            let length = data.len().try_into().unwrap();
+            sqe.set_sgl(Sgl::Keyed {
+                remote,
+                length,
+                invalidate: true,
+            });
+            chain.push(Work::Bind(window));
+        }
+        chain.push(Work::Send {
+            head: Message::new(sqe.as_bytes()),
+            body: None,
+        });
+        station.post_receives(Some(line), 1, size_of::<Cqe>());
+        station.run(line, chain).unwrap();
+        let cqe = Cqe::read_from_bytes(&station.received(line).0).unwrap();
+        (cqe, buffer.map(|span| span.to_vec()).unwrap_or_default())
+    }
+
+    /// Ends the admin queue, and with it the controller.
+    #[track_caller]
+    pub fn hang_up(&mut self) {
+        self.station.close(self.admin);
+    }
+
+    #[track_caller]
+    fn introduce(&mut self, line: Line, queue: QueueId) -> Cqe {
+        let host = Nqn::new(RawHost::NQN).unwrap();
+        let data = ConnectData::new(Uuid::max(), self.controller, &self.subsystem, &host);
+        let connect = FabricsCommand::Connect(Connect {
+            queue,
+            sq_size: ENTRIES - 1,
+            disable_flow_control: false,
+            keep_alive_ms: 0,
+        });
+        let (cqe, _) = self.execute(line, connect.encode(), data.as_bytes());
+        cqe.status().ok().unwrap();
+        cqe
+    }
+}
+
+#[track_caller]
+fn dial(
+    station: &mut Station,
+    devices: &Devices,
+    address: SocketAddr,
+    queue: QueueId,
+    controller: ControllerId,
+) -> Line {
+    let shape = Shape {
+        sends: ENTRIES.into(),
+        receives: Some(ENTRIES.into()),
+    };
+    let line = station.attach(resolve(devices, address), shape);
+    let request = rdma_cm::Request::new(queue, ENTRIES, controller).encode();
+    station.lane.establish(line.id, &terms(&request)).unwrap();
+    station.established(line).unwrap();
+    line
+}
