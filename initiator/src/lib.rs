@@ -16,12 +16,14 @@
 //! [`Completion`]s, on the caller's thread, with no lock or allocation for each. Both ride through
 //! a lost connection: requests wait, and are sent again.
 
+pub mod bench;
 mod client;
 mod discovery;
 #[doc(hidden)]
 pub mod embed;
 mod error;
 mod fabric;
+pub mod fuse;
 mod handshake;
 mod host;
 mod memory;

@@ -1,0 +1,230 @@
+//! Measures a volume through the library alone, as `farblock bench` does.
+
+mod latency;
+
+use std::num::NonZero;
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use farblock_common::memory::PAGE;
+use farblock_common::units::format_size;
+use serde::Serialize;
+
+use self::latency::Samples;
+use crate::{Buffer, ConnectError, Counters, Error, Options, Paths, Request, Session, Url};
+
+pub use latency::Latency;
+
+/// The load to offer.
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    /// Whether offsets are random, or else in order.
+    pub random: bool,
+    /// The share of reads, in percent. The rest are writes of random bytes, which destroy data.
+    pub read_percent: u8,
+    /// The bytes in each I/O.
+    pub block: NonZero<usize>,
+    /// How many I/Os each job keeps in flight.
+    pub depth: NonZero<usize>,
+    /// How many jobs there are, each with a thread and a connection of its own.
+    pub jobs: NonZero<usize>,
+    /// For how long new I/O is started.
+    pub runtime: Duration,
+}
+
+/// What was measured, over all jobs.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// I/Os completed in a second.
+    pub iops: f64,
+    /// Mebibytes moved in a second.
+    pub mib_per_s: f64,
+    /// I/Os completed.
+    pub ios: u64,
+    /// From the first submission to the last completion.
+    pub seconds: f64,
+    /// How long they took.
+    pub latency_us: Latency,
+    /// The extensions that were in use.
+    pub paths: Paths,
+    /// The work that they took.
+    pub counters: Counters,
+}
+
+/// Why a measurement failed. It displays as one line.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum BenchError {
+    /// No connection was made.
+    #[error(transparent)]
+    Connect(#[from] ConnectError),
+    /// An I/O failed.
+    #[error("an I/O failed: {0}")]
+    Io(#[from] Error),
+    /// One I/O is larger than the volume, whose size this is.
+    #[error("the volume has only {}; lower --bs", format_size(*.0))]
+    Volume(u64),
+    /// The I/Os in flight need more buffers than these bytes.
+    #[error(
+        "a job has only {} of buffers; lower --bs or --iodepth, or raise `ulimit -l`",
+        format_size(*.0 as u64)
+    )]
+    Memory(usize),
+}
+
+/// One job's share of the results.
+struct Tally {
+    samples: Samples,
+    elapsed: Duration,
+    paths: Paths,
+    counters: Counters,
+}
+
+/// Connects, offers the load to the volume's first namespace, and disconnects.
+pub fn run(url: &Url, options: &Options, load: &Load) -> Result<Report, BenchError> {
+    let mut options = options.clone();
+    options.read_only |= load.read_percent >= 100;
+    options.buffer_memory = load.memory();
+    let (start, failed) = (Barrier::new(load.jobs.get()), AtomicBool::new(false));
+    let work = |index| {
+        let job = Job::prepare(url, &options, load, index);
+        failed.fetch_or(job.is_err(), Relaxed);
+        start.wait();
+        let tally = job.and_then(|job| job.run(&failed));
+        failed.fetch_or(tally.is_err(), Relaxed);
+        tally
+    };
+    let total = thread::scope(|scope| {
+        let others = (1..load.jobs.get()).map(|index| scope.spawn(move || work(index)));
+        let others: Vec<_> = others.collect();
+        let mut total = work(0)?;
+        for other in others {
+            let tally = other.join().expect("a job does not panic")?;
+            total.samples.absorb(&tally.samples);
+            total.elapsed = total.elapsed.max(tally.elapsed);
+            total.counters += tally.counters;
+        }
+        Ok::<_, BenchError>(total)
+    })?;
+    let (ios, seconds) = (total.samples.count(), total.elapsed.as_secs_f64());
+    let iops = ios as f64 / seconds;
+    Ok(Report {
+        iops,
+        mib_per_s: iops * load.block.get() as f64 / f64::from(1 << 20),
+        ios,
+        seconds,
+        latency_us: total.samples.summary(),
+        paths: total.paths,
+        counters: total.counters,
+    })
+}
+
+impl Load {
+    /// A pool packs leases whose pages are a power of two without gaps.
+    fn memory(&self) -> usize {
+        let lease = self.block.get().max(PAGE).checked_next_power_of_two();
+        lease.unwrap_or(usize::MAX).saturating_mul(self.depth.get())
+    }
+}
+
+struct Job {
+    session: Session,
+    load: Load,
+    buffers: Vec<Buffer>,
+    rng: fastrand::Rng,
+    /// How many I/Os fit in the volume, and which of them is next in order.
+    places: u64,
+    next: u64,
+}
+
+impl Job {
+    fn prepare(
+        url: &Url,
+        options: &Options,
+        load: &Load,
+        index: usize,
+    ) -> Result<Self, BenchError> {
+        let session = Session::connect(url, options)?;
+        let size = session.namespaces()[0].size;
+        let places = size / load.block.get() as u64;
+        if places == 0 {
+            return Err(BenchError::Volume(size));
+        }
+        let (pool, mut rng) = (session.buffers(), fastrand::Rng::new());
+        let buffers = (0..load.depth.get()).map(|_| {
+            let mut buffer = pool.take(load.block.get())?;
+            rng.fill(&mut buffer);
+            Some(buffer)
+        });
+        Ok(Self {
+            buffers: buffers
+                .collect::<Option<_>>()
+                .ok_or(BenchError::Memory(pool.capacity()))?,
+            session,
+            load: *load,
+            rng,
+            places,
+            next: places / load.jobs.get() as u64 * index as u64,
+        })
+    }
+
+    fn run(mut self, failed: &AtomicBool) -> Result<Tally, BenchError> {
+        let (mut samples, monitor) = (Samples::new(), self.session.monitor());
+        let start = Instant::now();
+        while !failed.load(Relaxed)
+            && let Some(buffer) = self.buffers.pop()
+        {
+            self.submit(Duration::ZERO, buffer);
+        }
+        let mut elapsed = Duration::ZERO;
+        while self.session.outstanding() > 0 {
+            self.session.wait(None);
+            elapsed = start.elapsed();
+            let goes_on = elapsed < self.load.runtime && !failed.load(Relaxed);
+            while let Some(completion) = self.session.completion() {
+                completion.result?;
+                samples.record(elapsed.saturating_sub(Duration::from_nanos(completion.tag)));
+                if let Some(buffer) = completion.buffer.filter(|_| goes_on) {
+                    self.submit(elapsed, buffer);
+                }
+            }
+        }
+        let status = monitor.status();
+        self.session.close()?;
+        Ok(Tally {
+            samples,
+            elapsed,
+            paths: status.paths,
+            counters: status.counters,
+        })
+    }
+
+    /// An I/O's tag is the time of its submission.
+    fn submit(&mut self, now: Duration, buffer: Buffer) {
+        let place = if self.load.random {
+            self.rng.u64(..self.places)
+        } else {
+            self.next
+        };
+        self.next = if place + 1 == self.places {
+            0
+        } else {
+            place + 1
+        };
+        let offset = place * buffer.len() as u64;
+        let request = if self.rng.u8(..100) < self.load.read_percent {
+            Request::Read { offset, buffer }
+        } else {
+            Request::Write {
+                offset,
+                buffer,
+                fua: false,
+            }
+        };
+        self.session
+            .submit(u64::try_from(now.as_nanos()).unwrap_or(u64::MAX), request);
+    }
+}

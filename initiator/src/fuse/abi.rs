@@ -1,0 +1,193 @@
+//! The few messages of the kernel's FUSE protocol that move data, as `linux/fuse.h` lays them out.
+
+use rustix::fs::{FallocateFlags, OFlags};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+const READ: u32 = 15;
+const WRITE: u32 = 16;
+const RELEASE: u32 = 18;
+const FSYNC: u32 = 20;
+const FLUSH: u32 = 25;
+const INIT: u32 = 26;
+const INTERRUPT: u32 = 36;
+const FALLOCATE: u32 = 43;
+
+/// The protocol of Linux 6.1.
+const VERSION: [u32; 2] = [7, 36];
+
+/// The kernel's name for one request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Unique(u64);
+
+/// Our name for one opening of a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Handle(pub u64);
+
+/// A request's header and fixed arguments. A write's data begins right after them.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Head {
+    length: u32,
+    opcode: u32,
+    pub unique: Unique,
+    pub inode: u64,
+    user_and_group: [u32; 2],
+    /// The calling thread, or 0 if it is outside our PID namespace.
+    pub thread: u32,
+    padding: u32,
+    arguments: [u64; 5],
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Transfer {
+    handle: Handle,
+    offset: u64,
+    size: u32,
+    _transfer_flags: u32,
+    _lock_owner: u64,
+    open_flags: u32,
+    _padding: u32,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Fallocate {
+    handle: Handle,
+    offset: u64,
+    length: u64,
+    mode: u32,
+    _beyond: [u32; 3],
+}
+
+/// What the kernel asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// Something that the target must do.
+    Io(Handle, Io),
+    /// The caller of an earlier request has been sent a signal.
+    Interrupt(Unique),
+    /// A file's last descriptor has gone.
+    Release(Handle),
+    /// Names, attributes and all the rest.
+    Other,
+}
+
+/// A request on a file's contents.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Io {
+    Read {
+        offset: u64,
+        length: usize,
+    },
+    Write {
+        offset: u64,
+        length: usize,
+        durable: bool,
+    },
+    Fallocate {
+        offset: u64,
+        length: u64,
+        mode: FallocateFlags,
+    },
+    Fsync,
+    /// One descriptor is being closed.
+    Close,
+}
+
+impl Head {
+    /// The greeting with which a kernel opens a session.
+    pub fn greeting() -> Self {
+        let mut head = <Self as zerocopy::FromZeros>::new_zeroed();
+        (head.length, head.opcode) = (length_of(size_of::<Self>()), INIT);
+        head.arguments[0] = zerocopy::transmute!(VERSION);
+        head
+    }
+
+    pub fn request(&self) -> Request {
+        let transfer: Transfer = zerocopy::transmute!(self.arguments);
+        let (offset, length) = (transfer.offset, transfer.size as usize);
+        let io = match self.opcode {
+            READ => Io::Read { offset, length },
+            WRITE => Io::Write {
+                offset,
+                length,
+                // rustix spells DSYNC as SYNC, which is that bit and one more.
+                durable: OFlags::from_bits_retain(transfer.open_flags).intersects(OFlags::SYNC),
+            },
+            FALLOCATE => {
+                let fallocate: Fallocate = zerocopy::transmute!(self.arguments);
+                let io = Io::Fallocate {
+                    offset: fallocate.offset,
+                    length: fallocate.length,
+                    mode: FallocateFlags::from_bits_retain(fallocate.mode),
+                };
+                return Request::Io(fallocate.handle, io);
+            }
+            FSYNC => Io::Fsync,
+            FLUSH => Io::Close,
+            INTERRUPT => return Request::Interrupt(Unique(self.arguments[0])),
+            RELEASE => return Request::Release(transfer.handle),
+            _ => return Request::Other,
+        };
+        Request::Io(transfer.handle, io)
+    }
+}
+
+/// What comes before every answer.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+pub struct AnswerHead {
+    length: u32,
+    negated_errno: i32,
+    unique: Unique,
+}
+
+impl AnswerHead {
+    pub fn new(unique: Unique, errno: i32, body: &[u8]) -> Self {
+        Self {
+            length: length_of(size_of::<Self>() + body.len()),
+            negated_errno: -errno,
+            unique,
+        }
+    }
+}
+
+/// The body of the answer to a write.
+pub fn written(length: usize) -> [u8; 8] {
+    zerocopy::transmute!([length_of(length), 0])
+}
+
+fn length_of(bytes: usize) -> u32 {
+    u32::try_from(bytes).expect("no message is longer than the largest transfer")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_way_to_ask_for_a_synchronous_write_is_seen() {
+        const O_RDWR_DIRECT: u32 = 0o40002;
+        for (flags, durable) in [(0, false), (0o10000, true), (0o4010000, true)] {
+            let mut head = Head::greeting();
+            head.opcode = WRITE;
+            head.arguments =
+                zerocopy::transmute!([7, 0, 9, 0, 512, 0, 0, 0, flags | O_RDWR_DIRECT, 0]);
+            let Request::Io(
+                _,
+                Io::Write {
+                    durable: seen,
+                    length: 512,
+                    ..
+                },
+            ) = head.request()
+            else {
+                panic!("{head:?} is a write");
+            };
+            assert_eq!(seen, durable);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! `/dev/fuse`, read without waiting, and a write's data received where it will be sent from.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use farblock_common::memory::Buffer;
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::abi::{AnswerHead, Head, Unique};
+
+/// Room for the longest request that is not a write: an extended attribute with its name.
+const LONGEST_OTHER: usize = 68 << 10;
+
+/// What a look at the device found.
+pub enum Arrival {
+    Request(Head),
+    Nothing,
+    /// The file system has been unmounted.
+    End,
+}
+
+pub struct Device {
+    file: OwnedFd,
+    head: Head,
+    /// A write's length is known only once it has been read, so this is a guess: a buffer as long
+    /// as the last write. Where the guess is right, farblock copies nothing.
+    guess: Option<Buffer>,
+    /// What the guess has no room for.
+    overflow: Box<[u8]>,
+    /// The length of the last request.
+    length: usize,
+}
+
+impl Device {
+    pub fn new(file: BorrowedFd<'_>, longest_write: usize) -> io::Result<Self> {
+        rustix::fs::fcntl_setfl(file, OFlags::NONBLOCK)?;
+        Ok(Self {
+            file: file.try_clone_to_owned()?,
+            head: Head::new_zeroed(),
+            guess: None,
+            overflow: vec![0; longest_write.max(LONGEST_OTHER)].into(),
+            length: 0,
+        })
+    }
+
+    pub fn receive(&mut self) -> Arrival {
+        let mut room = [
+            IoSliceMut::new(self.head.as_mut_bytes()),
+            IoSliceMut::new(self.guess.as_deref_mut().unwrap_or_default()),
+            IoSliceMut::new(&mut self.overflow),
+        ];
+        match rustix::io::readv(&self.file, &mut room) {
+            Ok(length) => {
+                self.length = length;
+                Arrival::Request(self.head)
+            }
+            Err(Errno::NODEV | Errno::CONNABORTED) => Arrival::End,
+            // The kernel itself fails a request that it could not deliver.
+            Err(_) => Arrival::Nothing,
+        }
+    }
+
+    /// The last request, in the pieces in which it arrived.
+    pub fn message(&self) -> [&[u8]; 3] {
+        let guess = self.guess.as_deref().unwrap_or_default();
+        let mut left = self.length;
+        [self.head.as_bytes(), guess, &self.overflow].map(|piece| {
+            let used = left.min(piece.len());
+            left -= used;
+            &piece[..used]
+        })
+    }
+
+    /// The first `length` bytes of the last write's data, if they arrived in a buffer that fits.
+    pub fn take_data(&mut self, length: usize) -> Option<Buffer> {
+        let fits = |guess: &mut Buffer| (length..2 * length).contains(&guess.len());
+        let mut buffer = self.guess.take_if(fits)?;
+        buffer.narrow(0..length);
+        Some(buffer)
+    }
+
+    /// Fills `into` with the start of the last write's data.
+    pub fn copy_data(&self, into: &mut [u8]) {
+        let [_, first, second] = self.message();
+        let (start, rest) = into.split_at_mut(first.len().min(into.len()));
+        start.copy_from_slice(&first[..start.len()]);
+        rest.copy_from_slice(&second[..rest.len()]);
+    }
+
+    /// Sets where the next write is to arrive.
+    pub fn set_guess(&mut self, guess: Option<Buffer>) {
+        self.guess = guess;
+    }
+
+    pub fn answer(&self, unique: Unique, answer: Result<&[u8], Errno>) {
+        let body = answer.unwrap_or_default();
+        let head = AnswerHead::new(unique, answer.err().map_or(0, Errno::raw_os_error), body);
+        // This fails only if the kernel has given the request up.
+        let _ = rustix::io::writev(&self.file, &[head.as_bytes(), body].map(IoSlice::new));
+    }
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

@@ -1,0 +1,232 @@
+//! A session's volume as a FUSE file system, with one file for each namespace.
+//!
+//! ```no_run
+//! use farblock_initiator::fuse::{Mount, MountOptions};
+//! use farblock_initiator::{Options, Session};
+//!
+//! let session = Session::connect(&"tcp://127.0.0.1/disk".parse()?, &Options::default())?;
+//! let mount = Mount::new(session, "/mnt/vol".as_ref(), &MountOptions::default())?;
+//! mount.run()?; // until it is unmounted
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! `fuser` mounts, agrees terms with the kernel, and serves names and attributes. Requests that move
+//! data are served on the session's own thread, straight from the device.
+
+mod abi;
+mod caller;
+mod calls;
+mod device;
+mod error;
+mod ledger;
+mod point;
+mod pump;
+mod relay;
+mod tree;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::task::Waker;
+
+use fuser::{INodeNo, MountOption, SessionACL};
+use rustix::mount::UnmountFlags;
+use rustix::process::{getegid, geteuid};
+
+use self::calls::Calls;
+use self::device::Device;
+use self::pump::Pump;
+use self::relay::Relay;
+use self::tree::{Access, Terms, Tree};
+use crate::{Namespace, Session};
+
+pub use error::MountError;
+pub use point::{check_mount_point, remove_dead_mount};
+
+/// How many asynchronous requests the kernel hands over at once.
+const DEPTH: u16 = 256;
+/// The most that the kernel moves in one request, unless it is tuned.
+const LONGEST_TRANSFER: u32 = 1 << 20;
+
+/// How to mount. Start from [`MountOptions::default`], and change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MountOptions {
+    /// What the mount table shows as the source. The default is the session's URL.
+    pub source: Option<String>,
+    /// Whether users other than ours may enter, as far as the owner and the mode let them.
+    pub allow_other: bool,
+    /// The files' owner. The default is our user.
+    pub uid: u32,
+    /// The files' group. The default is ours.
+    pub gid: u32,
+    /// The files' permissions. The default is `0o600`.
+    pub mode: u16,
+    /// Whether every write is durable when it returns, as with `O_SYNC`.
+    pub sync: bool,
+}
+
+impl Default for MountOptions {
+    fn default() -> Self {
+        Self {
+            source: None,
+            allow_other: false,
+            uid: geteuid().as_raw(),
+            gid: getegid().as_raw(),
+            mode: 0o600,
+            sync: false,
+        }
+    }
+}
+
+impl MountOptions {
+    fn for_fuser(&self, session: &Session) -> fuser::Config {
+        let url = || session.monitor().status().url.to_string();
+        let read_only = session.namespaces().iter().all(|each| each.read_only);
+        let mut config = fuser::Config::default();
+        config.mount_options = vec![
+            MountOption::FSName(self.source.clone().unwrap_or_else(url)),
+            // `MountOption::Subtype` reaches the kernel only by way of `fusermount3`.
+            MountOption::CUSTOM(format!("subtype={}", point::SUBTYPE)),
+            MountOption::DefaultPermissions,
+            MountOption::NoAtime,
+            MountOption::NoExec,
+            if read_only {
+                MountOption::RO
+            } else {
+                MountOption::RW
+            },
+            if self.sync {
+                MountOption::Sync
+            } else {
+                MountOption::Async
+            },
+        ];
+        if self.allow_other {
+            config.acl = SessionACL::All;
+        }
+        config
+    }
+}
+
+/// A mounted volume. Its users wait until [`run`](Self::run) is called.
+pub struct Mount {
+    pump: Pump,
+    mounted: fuser::Session<Terms>,
+    control: Control,
+}
+
+impl Mount {
+    /// Mounts the session's namespaces on `directory`. That needs root, or `fusermount3`.
+    pub fn new(
+        session: Session,
+        directory: &Path,
+        options: &MountOptions,
+    ) -> Result<Self, MountError> {
+        let directory = point::prepare(directory)?;
+        Self::attach(session, &directory, options)
+            .map_err(|source| MountError::Fuse { directory, source })
+    }
+
+    fn attach(session: Session, directory: &Path, options: &MountOptions) -> io::Result<Self> {
+        // Several of the longest requests must fit, or they could not overlap.
+        let share = u32::try_from(session.buffers().capacity() / 4).unwrap_or(u32::MAX);
+        let longest_transfer = 1 << share.clamp(4096, LONGEST_TRANSFER).ilog2();
+        let terms = Terms { longest_transfer };
+        let mounted = fuser::Session::new(terms, directory, &options.for_fuser(&session))?;
+
+        let tree = Tree::new(Access {
+            uid: options.uid,
+            gid: options.gid,
+            mode: options.mode,
+        });
+        tree.show(session.namespaces());
+        let relay = Relay::start(tree.clone(), mounted.as_fd())?;
+        let device = Device::new(mounted.as_fd(), longest_transfer as usize)?;
+        let control = Control(Arc::new(Shared {
+            directory: directory.to_owned(),
+            waker: session.waker(),
+            unmounted: AtomicBool::new(false),
+            finish: AtomicBool::new(false),
+            abort: AtomicBool::new(false),
+        }));
+        let calls = Calls::new(session, device);
+        Ok(Self {
+            pump: Pump::new(calls, relay, tree, mounted.notifier(), control.clone()),
+            mounted,
+            control,
+        })
+    }
+
+    /// What lets another thread end the mount.
+    pub fn control(&self) -> Control {
+        self.control.clone()
+    }
+
+    /// Serves the mount until it is unmounted or told to end, then flushes and disconnects.
+    pub fn run(self) -> Result<(), MountError> {
+        let outcome = self.pump.run();
+        let Shared {
+            directory,
+            unmounted,
+            ..
+        } = &*self.control.0;
+        if unmounted.load(Acquire) || point::is_ours(directory) {
+            drop(self.mounted);
+            // That does not unmount a connection that was aborted, as by `umount -f`.
+            remove_dead_mount(directory)?;
+        } else {
+            // It is detached or covered, and `fuser` would unmount whatever is there instead.
+            std::mem::forget(self.mounted);
+        }
+        outcome
+    }
+}
+
+/// Ends a [`Mount`] from any thread but its own. [`Mount::run`] gives the result.
+#[derive(Clone, Debug)]
+pub struct Control(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    directory: PathBuf,
+    waker: Waker,
+    unmounted: AtomicBool,
+    finish: AtomicBool,
+    abort: AtomicBool,
+}
+
+impl Control {
+    /// Unmounts, unless a file is open.
+    pub fn unmount(&self) -> Result<(), MountError> {
+        let directory = &self.0.directory;
+        if self.0.unmounted.load(Acquire) {
+            return Ok(());
+        } else if !point::is_ours(directory) {
+            return Err(MountError::Busy(directory.clone()));
+        }
+        point::unmount(directory, UnmountFlags::empty())?;
+        // A copy in another mount namespace would keep the kernel from ending the connection.
+        self.finish();
+        Ok(())
+    }
+
+    /// Refuses new I/O, finishes what is under way, flushes and unmounts, even if files are open.
+    pub fn finish(&self) {
+        self.0.finish.store(true, Release);
+        self.0.waker.wake_by_ref();
+    }
+
+    /// Fails all I/O, and unmounts within about a second whatever the target does.
+    pub fn abort(&self) {
+        self.0.abort.store(true, Release);
+        self.finish();
+    }
+}
+
+fn inode_of(namespace: &Namespace) -> INodeNo {
+    INodeNo(INodeNo::ROOT.0 + u64::from(namespace.id))
+}
