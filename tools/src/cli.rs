@@ -26,6 +26,16 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Mount a volume, as one file in a directory.
+    Mount(crate::mount::Mount),
+    /// Flush and end a mount.
+    Unmount(crate::mount::unmount::Unmount),
+    /// List the volumes that a target offers this host.
+    Discover(crate::discover::Discover),
+    /// Measure a volume's speed, without FUSE.
+    Bench(crate::bench::Bench),
+    /// Print the name by which targets know this host.
+    Hostnqn,
     /// Print a shell's completion script.
     Completions {
         /// The shell that will read it.
@@ -52,7 +62,7 @@ pub fn parse<P: Parser>(words: impl IntoIterator<Item = OsString>) -> Outcome<Op
 }
 
 /// What clap has to say, without its usage block.
-fn on_one_line(error: &clap::Error) -> String {
+pub fn on_one_line(error: &clap::Error) -> String {
     let text = error.render().to_string();
     let paragraphs = text.trim_start_matches("error: ").split("\n\n");
     paragraphs

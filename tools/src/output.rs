@@ -28,6 +28,14 @@ pub fn note(text: impl Display) {
     let _ = io::stderr().write_all(format!("farblock: {}\n", Inert(text)).as_bytes());
 }
 
+/// Joins items with commas, or says that there are none.
+pub fn list(items: impl Iterator<Item = impl Display>) -> String {
+    let items = items.map(|item| item.to_string());
+    items
+        .reduce(|list, item| format!("{list}, {item}"))
+        .unwrap_or_else(|| "none".into())
+}
+
 /// Lays rows out in left-aligned columns. Cells are made inert.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let inert = |row: [String; N]| row.map(|cell| Inert(cell).to_string());

@@ -1,0 +1,107 @@
+//! The options of every command that connects to a target, spelled as in `nvme connect`.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use farblock_common::units::{UnitError, parse_duration};
+use farblock_initiator::{ConnectError, ConnectErrorKind, Nqn, Options, Secret};
+
+use crate::failure::{Failure, Outcome};
+
+#[derive(Debug, Default, clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Connection {
+    /// Who this host says it is [default: what `farblock hostnqn` prints]
+    #[arg(long, value_name = "NQN")]
+    hostnqn: Option<Nqn>,
+
+    /// The local address to connect from.
+    #[arg(long, value_name = "ADDRESS")]
+    host_traddr: Option<IpAddr>,
+
+    /// How many I/O queues to ask for [default: one a core, up to 4]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=128))]
+    nr_io_queues: Option<u16>,
+
+    /// How many entries to ask for in each [default: 128]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(2..=1024))]
+    queue_size: Option<u16>,
+
+    /// Within how long either end notices that the other is dead [default: 5]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    keep_alive_tmo: Option<Duration>,
+
+    /// How long I/O waits for a lost target before it fails, or `never` [default: 600]
+    #[arg(long, value_name = "DURATION", value_parser = Patience::parse)]
+    #[arg(allow_negative_numbers = true)]
+    ctrl_loss_tmo: Option<Patience>,
+
+    /// How long each step of connecting may take, and a mount waits for the network [default: 10]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    connect_timeout: Option<Duration>,
+
+    /// The IP type of service, which is RoCE's traffic class.
+    #[arg(long, value_name = "N")]
+    tos: Option<u8>,
+
+    /// A file with this host's DHHC-1 secret.
+    #[arg(long, value_name = "FILE")]
+    dhchap_secret_file: Option<PathBuf>,
+
+    /// A file with the secret that the target must prove itself with.
+    #[arg(long, value_name = "FILE")]
+    dhchap_ctrl_secret_file: Option<PathBuf>,
+
+    /// Check every payload from end to end.
+    #[arg(long)]
+    checksums: bool,
+
+    /// Speak only standard NVMe over Fabrics.
+    #[arg(long)]
+    no_extensions: bool,
+}
+
+/// How long to wait, if not for ever.
+#[derive(Clone, Copy, Debug)]
+struct Patience(Option<Duration>);
+
+impl Patience {
+    fn parse(text: &str) -> Result<Self, UnitError> {
+        match text {
+            "never" | "-1" => Ok(Self(None)),
+            _ => parse_duration(text).map(Some).map(Self),
+        }
+    }
+}
+
+impl Connection {
+    /// The library's options, with the secrets read.
+    pub fn options(&self) -> Outcome<Options> {
+        let secret = |file: &Option<PathBuf>| file.as_ref().map(Secret::read).transpose();
+        let mut options = Options::default();
+        options.host_nqn.clone_from(&self.hostnqn);
+        options.host_address = self.host_traddr;
+        options.io_queues = self.nr_io_queues.unwrap_or(options.io_queues);
+        options.queue_size = self.queue_size.unwrap_or(options.queue_size);
+        options.keep_alive = self.keep_alive_tmo.unwrap_or(options.keep_alive);
+        options.loss_timeout = self
+            .ctrl_loss_tmo
+            .map_or(options.loss_timeout, |given| given.0);
+        options.connect_timeout = self.connect_timeout.unwrap_or(options.connect_timeout);
+        options.tos = self.tos;
+        options.secret = secret(&self.dhchap_secret_file)?;
+        options.controller_secret = secret(&self.dhchap_ctrl_secret_file)?;
+        options.checksums = self.checksums;
+        options.extensions = !self.no_extensions;
+        Ok(options)
+    }
+}
+
+/// A failure to connect, which is wrong usage if the options are to blame.
+pub fn refusal(error: &ConnectError) -> Failure {
+    match error.kind() {
+        ConnectErrorKind::InvalidOptions => Failure::usage(error),
+        _ => Failure::new(error),
+    }
+}

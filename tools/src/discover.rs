@@ -1,0 +1,63 @@
+//! `farblock discover`: the volumes that a target offers this host.
+
+use farblock_common::units::format_size;
+use farblock_initiator::{Listing, Url};
+
+use crate::connection::{Connection, refusal};
+use crate::failure::Outcome;
+use crate::output;
+
+#[derive(Debug, clap::Args)]
+pub struct Discover {
+    /// The target: rdma://HOST[:PORT] or tcp://HOST[:PORT]. The ports tried are 4420 and 8009.
+    url: Url,
+
+    /// Print JSON instead of a table.
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Discover {
+    pub fn run(self) -> Outcome {
+        let options = self.connection.options()?;
+        let volumes = farblock_initiator::discover(&self.url, &options).map_err(|e| refusal(&e))?;
+        if self.json {
+            return output::print_json(&volumes);
+        }
+        if volumes.is_empty() {
+            let host = options
+                .host_nqn
+                .unwrap_or_else(farblock_initiator::host_nqn);
+            output::note(format_args!("the target has no volume that allows {host}"));
+            return Ok(());
+        }
+        let heading = ["NAME", "SIZE", "BLOCK", "ACCESS", "URL"].map(String::from);
+        let rows = std::iter::once(heading).chain(volumes.iter().map(row));
+        output::print(output::table(rows))?;
+        for volume in &volumes {
+            if let Some(error) = &volume.error {
+                output::note(format_args!("cannot look into {}: {error}", volume.name));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn row(volume: &Listing) -> [String; 5] {
+    let known = |cell: Option<String>| cell.unwrap_or_else(|| "?".into());
+    [
+        volume.name.clone(),
+        known(volume.size.map(format_size)),
+        known(volume.block_size.map(|size| size.to_string())),
+        known(volume.read_only.map(access)),
+        volume.url.to_string(),
+    ]
+}
+
+/// How a table says whether a volume can be written.
+pub fn access(read_only: bool) -> String {
+    if read_only { "read-only" } else { "read-write" }.into()
+}

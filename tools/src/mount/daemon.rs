@@ -1,0 +1,70 @@
+//! Going into the background.
+//!
+//! Rings and RDMA devices do not survive a fork, so the command starts itself again before it opens
+//! any. The new process has the user's terminal until the volume is usable, and so reports its own
+//! failure. Its standard output is a pipe, on which one byte tells the first that it may return.
+
+use std::env;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixDatagram;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command, Stdio};
+
+use crate::failure::{Context, Failure, Outcome};
+
+const MARKER: &str = "FARBLOCK_DAEMON";
+
+/// Whether [`spawn`] started this process.
+pub fn is_this_process() -> bool {
+    env::var_os(MARKER).is_some()
+}
+
+/// Runs our own command line in the background, and waits for [`detach`]. Exits if it does.
+pub fn spawn() -> Outcome {
+    let mut words = env::args_os();
+    let started = env::current_exe().and_then(|program| {
+        Command::new(program)
+            .arg0(words.next().unwrap_or_default())
+            .args(words)
+            .env(MARKER, "1")
+            .stdout(Stdio::piped())
+            .spawn()
+    });
+    let mut daemon = started.context("cannot start the mount's process; try -f")?;
+    let pipe = daemon.stdout.take();
+    if pipe.is_some_and(|mut pipe| pipe.read_exact(&mut [0]).is_ok()) {
+        return Ok(());
+    }
+    let status = daemon.wait()?;
+    match status.code() {
+        Some(code) => process::exit(code),
+        None => Err(Failure::new(format_args!(
+            "the mount's process ended early, with {status}"
+        ))),
+    }
+}
+
+/// Leaves the terminal and the working directory, and lets [`spawn`] return.
+pub fn detach() -> Outcome {
+    let leave = || -> io::Result<()> {
+        rustix::process::setsid()?;
+        env::set_current_dir("/")?;
+        let null = File::options().read(true).write(true).open("/dev/null")?;
+        rustix::stdio::dup2_stdin(&null)?;
+        rustix::stdio::dup2_stderr(system_log().or_else(|_| null.try_clone().map(OwnedFd::from))?)?;
+        io::stdout().write_all(b"\n")?;
+        Ok(rustix::stdio::dup2_stdout(&null)?)
+    };
+    leave().context("cannot go into the background; try -f")
+}
+
+/// Each line of our log is one write, which this socket makes one message.
+fn system_log() -> io::Result<OwnedFd> {
+    let socket = UnixDatagram::unbound()?;
+    socket.connect("/dev/log")?;
+    // A stuck logger must not stall I/O.
+    socket.set_nonblocking(true)?;
+    Ok(socket.into())
+}

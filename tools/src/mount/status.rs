@@ -1,0 +1,102 @@
+//! What a mount says of itself.
+
+use std::path::Path;
+use std::time::Duration;
+
+use farblock_common::units::{format_duration, format_size};
+use farblock_initiator::{Namespace, State, Status};
+use serde::{Deserialize, Serialize};
+
+use super::Query;
+use crate::control::{self, PROMPTLY};
+use crate::failure::Outcome;
+use crate::{discover, output};
+
+/// A mount at one moment.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MountStatus {
+    pub directory: String,
+    pub pid: u32,
+    pub uptime_s: u64,
+    #[serde(flatten)]
+    pub session: Status,
+}
+
+/// Asks the mount on a directory.
+pub fn find(directory: &Path) -> Outcome<MountStatus> {
+    of(&control::find_mount(directory)?)
+}
+
+/// Asks the mount behind a control socket.
+pub fn of(socket: &Path) -> Outcome<MountStatus> {
+    control::ask(socket, &Query::Status, Some(PROMPTLY))
+}
+
+/// The status as text.
+pub fn render(mount: &MountStatus) -> String {
+    let Status {
+        counters, latency, ..
+    } = &mount.session;
+    let session = &mount.session;
+    let state = match (session.state, &session.last_error) {
+        (state, Some(error)) if state != State::Connected => format!("{state}: {error}"),
+        (state, _) => state.to_string(),
+    };
+    let uptime = format_duration(Duration::from_secs(mount.uptime_s));
+    let under = |percent| {
+        latency
+            .percentile(percent)
+            .map_or("-".into(), format_duration)
+    };
+    let moved = |count, bytes| format!("{count}, {}", format_size(bytes));
+    let head = [
+        (
+            "mount",
+            format!("{} (process {}, up {uptime})", mount.directory, mount.pid),
+        ),
+        ("  url", session.url.to_string()),
+        ("  state", state),
+        ("  nqn", session.nqn.to_string()),
+        ("  host", session.host_nqn.to_string()),
+    ];
+    let files = session
+        .namespaces
+        .iter()
+        .map(|namespace| ("  file", file(namespace)));
+    let work = [
+        (
+            "  queues",
+            format!("{} of {} entries", session.io_queues, session.queue_size),
+        ),
+        ("  extensions", output::list(session.paths.names())),
+        ("  reads", moved(counters.reads, counters.bytes_read)),
+        ("  writes", moved(counters.writes, counters.bytes_written)),
+        ("  flushes", counters.flushes.to_string()),
+        (
+            "  latency",
+            format!("p50 under {}, p99 under {}", under(50), under(99)),
+        ),
+        (
+            "  errors",
+            format!(
+                "{}, and {} damaged payloads",
+                counters.errors, counters.checksum_errors
+            ),
+        ),
+        ("  reconnects", counters.reconnects.to_string()),
+    ];
+    let rows = head.into_iter().chain(files).chain(work);
+    output::table(rows.map(|(name, value)| [name.into(), value]))
+}
+
+fn file(namespace: &Namespace) -> String {
+    let facts = [
+        Some(namespace.name.clone()),
+        Some(format_size(namespace.size)),
+        Some(format!("blocks of {}", namespace.block_size)),
+        Some(discover::access(namespace.read_only)),
+        namespace.in_memory.then(|| "in memory".into()),
+        namespace.uuid.map(|uuid| format!("UUID {uuid}")),
+    ];
+    output::list(facts.into_iter().flatten())
+}
