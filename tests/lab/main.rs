@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod fast_path;
+mod faults;
 mod linux_host;
 mod mount;
 mod nvmet;

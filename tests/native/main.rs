@@ -3,7 +3,9 @@
 mod bad_input;
 mod commands;
 mod discovery;
+mod faults;
 mod lesser_target;
 mod malformed;
 mod mount;
+mod mount_options;
 mod stream;

@@ -118,6 +118,18 @@ impl Sandbox {
             ))
     }
 
+    /// The same folder, on a machine whose boot id is what this file says. Nothing that tests have
+    /// mounted is there: a copy of a mount would keep it from ending.
+    pub fn with_boot_id(&self, file: &str) -> Self {
+        let script = format!(
+            "cut -d' ' -f2 /proc/self/mounts | grep /farblock-test | xargs -r umount -qlc; \
+             mount --bind {file} /proc/sys/kernel/random/boot_id && exec \"$@\""
+        );
+        let mut view = self.with_prefix("unshare --mount sh -c");
+        view.prefix.extend([script, "sh".into()]);
+        view
+    }
+
     fn with_prefix(&self, command: &str) -> Self {
         let mut view = self.clone();
         view.prefix

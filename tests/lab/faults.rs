@@ -1,0 +1,153 @@
+//! The promises of `docs/faults.md` over RDMA, and those that need the lab's kernel.
+
+use farblock_tests::Transport::{Rdma, Tcp};
+use farblock_tests::faults::{Application, Path, load};
+use farblock_tests::{LoopDevice, Sandbox, faults, wait_until};
+
+faults!(Rdma, outage:
+    a_silent_peer_is_noticed_and_outlasted,
+    the_target_is_killed_twenty_times,
+    io_fails_once_the_target_is_given_up,
+    a_waiting_process_can_be_killed,
+    a_forced_unmount_fails_what_waits,
+);
+
+faults!(Rdma, order: a_write_that_slept_in_the_target_does_not_win, only_the_same_volume_is_resumed);
+
+faults!(Rdma, durability:
+    what_was_made_durable_survives_a_power_cut,
+    a_reboot_fails_the_next_fsync_and_a_restart_does_not,
+);
+
+faults!(Rdma, store:
+    a_full_file_system_gives_enospc,
+    a_truncated_image_fails_only_its_volume,
+    a_stalled_volume_delays_nothing_else,
+);
+
+faults!(Rdma, ends:
+    a_mount_finishes_and_flushes_on_sigterm,
+    a_busy_target_stops_on_sigterm,
+    the_mount_is_killed_twenty_times,
+);
+
+#[test]
+fn a_poor_cable_damages_nothing() {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(Rdma, "disk.img --size 1M");
+    let path = Path::to(&sandbox, &target);
+    let mount = sandbox.mount(path.url(), "");
+    path.impair("delay 1ms 1ms loss 0.2% duplicate 1%");
+    load(&sandbox, &mount).finish();
+}
+
+/// The target's RDMA device, gone until this is dropped.
+struct Unplugged<'a>(&'a Sandbox);
+
+impl Drop for Unplugged<'_> {
+    fn drop(&mut self) {
+        self.0.clean_up("rdma link add rxe0 type rxe netdev cable0");
+    }
+}
+
+#[test]
+fn tcp_goes_on_while_a_device_is_away() {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(
+        Rdma,
+        &format!("disk.img other.img --size 1M {}", Tcp.listen()),
+    );
+    let url = |scheme, volume| target.url_with(scheme).replace("/disk", volume);
+    let mounts =
+        [url("rdma://", "/disk"), url("tcp://", "/other")].map(|url| sandbox.mount(&url, ""));
+    let [over_rdma, over_tcp] = mounts.each_ref().map(|mount| load(&sandbox, mount));
+
+    let unplugged = Unplugged(&sandbox);
+    sandbox.sh("rdma link delete rxe0");
+    mounts[0].wait_for_state("reconnecting");
+    wait_until("the listener to be shown as down", || {
+        target.status()["listeners"]
+            .to_string()
+            .contains(r#""listening":false"#)
+    });
+    over_tcp.wait_for_progress();
+    drop(unplugged);
+
+    over_rdma.finish();
+    over_tcp.finish();
+    assert_eq!(mounts[1].counters().get("reconnects"), 0);
+}
+
+/// A disk of 1 MiB under `dm-flakey`.
+struct FlakeyDisk<'a> {
+    sandbox: &'a Sandbox,
+    under: LoopDevice,
+}
+
+impl<'a> FlakeyDisk<'a> {
+    const PATH: &'static str = "/dev/mapper/flakey";
+    const SOUND: &'static str = "1 0";
+    const BROKEN: &'static str = "0 1";
+
+    fn new(sandbox: &'a Sandbox) -> Self {
+        sandbox.sh("truncate -s 1M platter; modprobe dm-flakey");
+        let disk = Self {
+            sandbox,
+            under: sandbox.loop_device("platter"),
+        };
+        let table = disk.table(Self::SOUND);
+        sandbox.sh(&format!(
+            "dmsetup create flakey --uuid flakey {table}; dmsetup mknodes flakey"
+        ));
+        disk
+    }
+
+    fn table(&self, up_and_down: &str) -> String {
+        format!(
+            "--noudevsync --table '0 2048 flakey {} 0 {up_and_down}'",
+            self.under.path()
+        )
+    }
+
+    fn set(&self, up_and_down: &str) {
+        let table = self.table(up_and_down);
+        self.sandbox.sh(&format!(
+            "dmsetup load flakey {table}; dmsetup resume --noudevsync --nolockfs flakey"
+        ));
+    }
+}
+
+impl Drop for FlakeyDisk<'_> {
+    fn drop(&mut self) {
+        self.sandbox
+            .clean_up("dmsetup remove --noudevsync --retry flakey");
+    }
+}
+
+#[test]
+fn a_disk_error_is_eio_and_a_failed_sync_is_remembered() {
+    let sandbox = Sandbox::new();
+    let disk = FlakeyDisk::new(&sandbox);
+    let mut target = sandbox.serve(Rdma, &format!("disk={} {}", FlakeyDisk::PATH, Tcp.listen()));
+    for scheme in ["rdma://", "tcp://"] {
+        let mount = sandbox.mount(&target.url_with(scheme), "");
+        let application = Application::start(&sandbox, &mount.file());
+        application.run("pwrite 0 4k");
+        disk.set(FlakeyDisk::BROKEN);
+        for command in ["pread 0 4k", "pwrite 4k 4k", "fsync"] {
+            application.fail(command);
+        }
+
+        disk.set(FlakeyDisk::SOUND);
+        application.run("pread 0 4k\npwrite 4k 4k");
+        application.fail("fsync");
+        target.restart();
+        application.fail("fsync");
+        application.fail("pwrite -V 1 -D 0 4k");
+
+        sandbox.sh(&format!("farblock volume clear disk {}", target.control()));
+        // This one may still tell of the writes that were lost before.
+        application.attempt("fsync");
+        application.run("pwrite 0 8k\nfsync");
+    }
+}

@@ -1,0 +1,132 @@
+//! The promises of `docs/faults.md`, over TCP.
+
+use std::io::Read;
+use std::net::TcpStream;
+use std::os::unix::fs::FileExt;
+
+use farblock_common::wire::pdu::Pdu;
+use farblock_common::wire::{CommandId, IoCommand, Lba, NamespaceId, Sgl};
+use farblock_tests::Transport::Tcp;
+use farblock_tests::faults::order::{assert_holds, stuck_write};
+use farblock_tests::faults::{BRIEF, Holdings, load};
+use farblock_tests::scenarios::refusals::mount_is_refused;
+use farblock_tests::{Proxy, RawHost, RawQueue, Sandbox, faults, noise, wait_until};
+
+faults!(Tcp, outage:
+    a_silent_peer_is_noticed_and_outlasted,
+    the_target_is_killed_twenty_times,
+    io_fails_once_the_target_is_given_up,
+    a_waiting_process_can_be_killed,
+    a_forced_unmount_fails_what_waits,
+);
+
+faults!(Tcp, order: a_write_that_slept_in_the_target_does_not_win, only_the_same_volume_is_resumed);
+
+faults!(Tcp, durability:
+    what_was_made_durable_survives_a_power_cut,
+    a_reboot_fails_the_next_fsync_and_a_restart_does_not,
+);
+
+faults!(Tcp, store:
+    a_full_file_system_gives_enospc,
+    a_truncated_image_fails_only_its_volume,
+    a_stalled_volume_delays_nothing_else,
+);
+
+faults!(Tcp, ends:
+    a_mount_finishes_and_flushes_on_sigterm,
+    a_busy_target_stops_on_sigterm,
+    the_mount_is_killed_twenty_times,
+);
+
+/// The network keeps a write until its second copy and a newer write have both been acknowledged.
+#[test]
+fn a_write_that_was_held_up_on_the_way_does_not_win() {
+    for options in [
+        "--keep-alive-tmo 3600".into(),
+        format!("{BRIEF} --no-extensions"),
+    ] {
+        let sandbox = Sandbox::new();
+        let target = sandbox.serve(Tcp, "disk.img --size 1M");
+        let proxy = Proxy::start(&target.url());
+        let mount = sandbox.mount(proxy.url(), &options);
+        proxy.hold_existing();
+        let mut old = stuck_write(&sandbox, &mount, 1);
+        sandbox.sh(&format!("stat -f {}", mount.dir()));
+        proxy.cut_hosts();
+        old.wait().succeeded();
+        mount.with_file(|file| file.write_all_at(&noise(2, 4096), 0).unwrap());
+
+        proxy.release();
+        mount.unmount();
+        wait_until("the old connection to end", || {
+            target.status()["connections"] == 0
+        });
+        assert_holds(&sandbox, 2);
+    }
+}
+
+#[test]
+fn out_of_descriptors_a_newcomer_is_refused_and_nobody_harmed() {
+    const DESCRIPTORS: usize = 100;
+    let sandbox = Sandbox::new();
+    let cramped = sandbox.with_limits(&format!("--nofile={DESCRIPTORS}"));
+    let target = cramped.serve(Tcp, "disk.img --size 1M --threads 2");
+    let mount = sandbox.mount(&target.url(), "");
+    let fio = load(&sandbox, &mount);
+    let before = Holdings::of(&target);
+
+    let dial = || TcpStream::connect(target.address()).unwrap();
+    let crowd: Vec<_> = (0..DESCRIPTORS).map(|_| dial()).collect();
+    let mut last = dial();
+    last.set_read_timeout(Some(farblock_target::limits::HANDSHAKE / 2))
+        .unwrap();
+    let refusal = last.read(&mut [0]).map_err(|error| error.kind());
+    assert!(
+        matches!(refusal, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)),
+        "{refusal:?}"
+    );
+    mount_is_refused(&sandbox, &target.url(), &[]);
+    fio.wait_for_progress();
+
+    drop(crowd);
+    before.wait_for_return(&target);
+    sandbox.mount(&target.url(), "").unmount();
+    fio.finish();
+    assert_eq!(mount.counters().get("reconnects"), 0);
+}
+
+/// Some ask for data and never read it, some offer data and never send it, and some say nothing.
+#[test]
+fn stalled_peers_cannot_starve_a_host() {
+    const BLOCKS: u32 = 256;
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(
+        Tcp,
+        "disk.img --size 1M --shared --threads 1 --backend uring",
+    );
+    let mount = sandbox.mount(&target.url(), "");
+    let (lba, blocks, fua) = (Lba(1024), BLOCKS, false);
+    let commands = [
+        IoCommand::Read { lba, blocks, fua },
+        IoCommand::Write { lba, blocks, fua },
+    ];
+    let stall = |command: &IoCommand| {
+        let mut host = RawHost::connect(&target);
+        for id in 0..31 {
+            let mut sqe = command.encode(NamespaceId::FIRST);
+            sqe.set_id(CommandId(id));
+            sqe.set_sgl(Sgl::Transport {
+                length: blocks * 512,
+            });
+            host.io.send(Pdu::Command(sqe), &[]);
+        }
+        (host, RawQueue::open(target.address()))
+    };
+    let start = std::time::Instant::now();
+    let _stalled: Vec<_> = commands.iter().cycle().take(24).map(stall).collect();
+    load(&sandbox, &mount).finish();
+    // Otherwise it was only their being thrown out that let fio work.
+    assert!(start.elapsed() < farblock_target::limits::STALL);
+    assert_eq!(mount.counters().get("reconnects"), 0);
+}

@@ -1,0 +1,118 @@
+//! Either end stops cleanly, or is replaced without ceremony.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::thread;
+
+use rustix::process::Signal;
+
+use super::order::{assert_holds, stuck_write};
+use super::{Application, Holdings, load, pair};
+use crate::{KIB, Mount, Sandbox, Transport, assert_same, noise, read_at, wait_until, within};
+
+/// SIGTERM lets a write that is under way finish, and flushes it. A second gives up.
+pub fn a_mount_finishes_and_flushes_on_sigterm(transport: Transport) {
+    let (sandbox, target, mut mount) = pair(transport, "--keep-alive-tmo 3600");
+    target.freeze();
+    let mut dd = stuck_write(&sandbox, &mount, 1);
+    // Once it has answered this, the mount has read the write too.
+    sandbox.sh(&format!("stat -f {}", mount.dir()));
+    mount.signal(Signal::TERM);
+    mount.wait_for_log("finishing");
+    target.thaw();
+    mount.wait().succeeded();
+    assert!(!dd.wait().stderr.contains("error writing"));
+    assert!(!sandbox.is_mounted(mount.dir()));
+    assert_holds(&sandbox, 1);
+    assert!(target.counters().get("flushes") > 0);
+
+    mount.restart();
+    let application = Application::start(&sandbox, &mount.file());
+    application.run("pwrite 0 4k");
+    target.freeze();
+    mount.signal(Signal::TERM);
+    mount.wait_for_log("finishing");
+    mount.signal(Signal::TERM);
+    let outcome = mount.wait();
+    assert!(
+        outcome.code == Some(1) && outcome.stderr.contains("durable"),
+        "{outcome:?}"
+    );
+    assert!(!sandbox.is_mounted(mount.dir()));
+}
+
+/// A busy target takes SIGTERM well, and its host goes on with the next one.
+pub fn a_busy_target_stops_on_sigterm(transport: Transport) {
+    let (sandbox, mut target, mount) = pair(transport, "");
+    let fio = load(&sandbox, &mount);
+    target.stop();
+    target.restart();
+    fio.finish();
+    mount.unmount();
+}
+
+/// Kills a mount under several writers. Returns each one's offset and last acknowledged round.
+fn kill_under_writers(mount: &mut Mount, first_round: u64) -> Vec<(u64, u64)> {
+    let before = mount.counters();
+    let writers: Vec<_> = (0..8)
+        .map(|writer| {
+            let (file, offset) = (
+                File::options().write(true).open(mount.path()).unwrap(),
+                writer * SHARE,
+            );
+            thread::spawn(move || {
+                let write = |round: &u64| file.write_all_at(&noise(*round, SHARE), offset).is_ok();
+                (offset, (first_round..).take_while(write).last())
+            })
+        })
+        .collect();
+    wait_until("writes", || {
+        mount.counters().since(&before).get("writes") >= 16
+    });
+    mount.kill();
+    let join = |writer: thread::JoinHandle<_>| within("a writer", || writer.join().unwrap());
+    writers
+        .into_iter()
+        .map(join)
+        .filter_map(|(offset, last): (u64, Option<u64>)| Some((offset, last?)))
+        .collect()
+}
+
+const SHARE: u64 = 4 * KIB;
+
+/// Each time, mounting again just works and every acknowledged write is there. fio on another
+/// volume sees no error, and the target ends up holding what it held at first.
+pub fn the_mount_is_killed_twenty_times(transport: Transport) {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(transport, "disk.img other.img --size 1M");
+    let [mut mount, bystander] =
+        ["/disk", "/other"].map(|name| sandbox.mount(&target.url_with(name), ""));
+    let fio = load(&sandbox, &bystander);
+    let (before, connections) = (
+        Holdings::of(&target),
+        target.status()["connections"].clone(),
+    );
+    for kill in 0..20 {
+        let acknowledged = kill_under_writers(&mut mount, kill << 32);
+        assert!(!acknowledged.is_empty());
+        mount.restart();
+        mount.with_file(|file| {
+            for (offset, round) in acknowledged {
+                let found = read_at(file, offset, SHARE);
+                // The write that was under way may have landed too.
+                if found != noise(round + 1, SHARE) {
+                    assert_same(&found, &noise(round, SHARE));
+                }
+            }
+        });
+    }
+    fio.finish();
+    wait_until("the dead hosts to be dropped", || {
+        target.status()["connections"] == connections
+    });
+    before.wait_for_return(&target);
+
+    mount.kill();
+    sandbox.sh(&format!("farblock unmount {}", mount.dir()));
+    assert!(!sandbox.is_mounted(mount.dir()));
+}

@@ -1,0 +1,185 @@
+//! One or more tests for each promise of `docs/faults.md`, and the means to break things.
+
+mod application;
+pub mod durability;
+pub mod ends;
+pub mod order;
+pub mod outage;
+pub mod store;
+
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use crate::fio::{Job, Load};
+use crate::{KIB, Mount, Process, Proxy, Sandbox, Target, Transport, read_at, wait_until};
+
+pub use application::Application;
+
+/// A keep-alive time that keeps tests short, and that an emulated processor can still meet.
+pub const BRIEF: &str = "--keep-alive-tmo 2";
+/// That time, and much more for a loaded machine, but less than any other timer of either end.
+const NOTICE: Duration = Duration::from_secs(10);
+
+/// The way from a host to a target: a proxy over TCP, and the lab's cable over RDMA.
+pub struct Path {
+    sandbox: Sandbox,
+    url: String,
+    proxy: Option<Proxy>,
+}
+
+impl Path {
+    /// A way to the target's first volume.
+    pub fn to(sandbox: &Sandbox, target: &Target) -> Self {
+        let url = target.url();
+        let proxy = url.starts_with("tcp").then(|| Proxy::start(&url));
+        Self {
+            sandbox: sandbox.clone(),
+            url: proxy.as_ref().map_or(url, |proxy| proxy.url().to_owned()),
+            proxy,
+        }
+    }
+
+    /// What to mount.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Lets nothing through, and tells nobody.
+    pub fn cut(&self) {
+        self.proxy
+            .as_ref()
+            .map_or_else(|| self.impair("loss 100%"), Proxy::hold);
+    }
+
+    /// Puts both directions of the lab's cable under these options of netem.
+    pub fn impair(&self, netem: &str) {
+        self.sandbox.sh(&format!(
+            "for end in cable0 cable1; do tc qdisc replace dev $end root netem {netem}; done"
+        ));
+    }
+
+    /// Lets everything through again.
+    pub fn mend(&self) {
+        let plain = "tc qdisc delete dev cable0 root; tc qdisc delete dev cable1 root";
+        self.proxy
+            .as_ref()
+            .map_or_else(|| self.sandbox.clean_up(plain), Proxy::release);
+    }
+}
+
+impl Drop for Path {
+    fn drop(&mut self) {
+        self.mend();
+    }
+}
+
+/// What a process holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Holdings {
+    descriptors: usize,
+    pinned_kib: u64,
+    mappings: usize,
+    resident_kib: u64,
+}
+
+impl Holdings {
+    /// Buffers are touched as load first needs them, and the heap keeps some of what is freed.
+    const RESIDENT_SLACK_KIB: u64 = 4096;
+    /// A thread that has answered `status` leaves its stack and its arena for the next.
+    const MAPPING_SLACK: usize = 8;
+
+    /// What it holds now.
+    pub fn of(process: &Process) -> Self {
+        let kib = |field| process.status_field(field).unwrap().parse().unwrap();
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", process.id()));
+        Self {
+            descriptors: process.descriptors(),
+            pinned_kib: kib("VmPin"),
+            mappings: maps.unwrap().lines().count(),
+            resident_kib: kib("RssAnon"),
+        }
+    }
+
+    /// Waits until the process holds no more than this again.
+    #[track_caller]
+    pub fn wait_for_return(&self, process: &Process) {
+        let start = Instant::now();
+        wait_until("descriptors and memory to be returned", || {
+            let now = Self::of(process);
+            let is_back = now.descriptors <= self.descriptors
+                && now.pinned_kib <= self.pinned_kib
+                && now.mappings <= self.mappings + Self::MAPPING_SLACK
+                && now.resident_kib <= self.resident_kib + Self::RESIDENT_SLACK_KIB;
+            assert!(
+                is_back || start.elapsed() < 2 * NOTICE,
+                "{self:?} became {now:?}"
+            );
+            is_back
+        });
+    }
+}
+
+impl Mount {
+    /// Waits until its status shows this state.
+    #[track_caller]
+    pub fn wait_for_state(&self, state: &str) {
+        wait_until(&format!("the mount to be {state}"), || {
+            self.status()["state"] == state
+        });
+    }
+}
+
+/// A target with a volume of 4 MiB, and a mount of it with these options.
+#[track_caller]
+pub fn pair(transport: Transport, options: &str) -> (Sandbox, Target, Mount) {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(transport, "disk.img --size 4M");
+    let mount = sandbox.mount(&target.url(), options);
+    (sandbox, target, mount)
+}
+
+/// fio, writing and verifying the first 512 KiB in pieces that take each way across the wire.
+#[track_caller]
+pub fn load(sandbox: &Sandbox, mount: &Mount) -> Load {
+    let job = Job::new(4 * KIB, 16)
+        .size(512 * KIB)
+        .with("--bssplit=4k/85:32k/10:256k/5");
+    Load::start(sandbox, &mount.file(), job)
+}
+
+/// Starts `dd`, and waits until it is blocked in a read or a write of the mounted file.
+#[track_caller]
+pub fn stuck_dd(sandbox: &Sandbox, operands: &str) -> Process {
+    let dd = sandbox.spawn(&format!("dd {operands} conv=notrunc"));
+    wait_until("dd to wait for the mount", || {
+        assert!(dd.is_running(), "dd has not waited");
+        let stack = std::fs::read_to_string(format!("/proc/{}/stack", dd.id()));
+        stack.is_ok_and(|stack| stack.contains("fuse_direct_io"))
+    });
+    dd
+}
+
+/// The first bytes of an image.
+#[track_caller]
+pub fn start_of(sandbox: &Sandbox, image: &str, length: u64) -> Vec<u8> {
+    read_at(&File::open(sandbox.path(image)).unwrap(), 0, length)
+}
+
+/// Asserts that a system call failed in this way.
+#[track_caller]
+pub fn assert_fails<T: std::fmt::Debug>(result: std::io::Result<T>, errno: Errno) {
+    assert_eq!(Errno::from_io_error(&result.unwrap_err()), Some(errno));
+}
+
+/// Makes a test of each named fault scenario: `faults!(Tcp, outage: first, second);`
+#[macro_export]
+macro_rules! faults {
+    ($transport:ident, $topic:ident: $($name:ident),+ $(,)?) => {$(
+        #[test]
+        fn $name() {
+            $crate::faults::$topic::$name($crate::Transport::$transport);
+        }
+    )+};
+}

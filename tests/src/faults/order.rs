@@ -1,0 +1,85 @@
+//! An old write never lands over a newer one, nor any write on another volume.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+
+use super::{BRIEF, pair, start_of, stuck_dd};
+use crate::scenarios::refusals::mount_is_refused;
+use crate::{KIB, Mount, Process, Sandbox, Transport, assert_same, noise, wait_until};
+
+const BLOCK: u64 = 4 * KIB;
+
+/// Starts writing `noise(seed)` to the first block, and waits until that is stuck.
+#[track_caller]
+pub fn stuck_write(sandbox: &Sandbox, mount: &Mount, seed: u64) -> Process {
+    fs::write(sandbox.path(format!("data{seed}")), noise(seed, BLOCK)).unwrap();
+    stuck_dd(
+        sandbox,
+        &format!("if=data{seed} of={} bs={BLOCK}", mount.file()),
+    )
+}
+
+/// Asserts that the image's first block is `noise(seed)`.
+#[track_caller]
+pub fn assert_holds(sandbox: &Sandbox, seed: u64) {
+    assert_same(&start_of(sandbox, "disk.img", BLOCK), &noise(seed, BLOCK));
+}
+
+/// A frozen target wakes up to an interrupted write on the old connection and a newer one on the
+/// new.
+pub fn a_write_that_slept_in_the_target_does_not_win(transport: Transport) {
+    for extensions in ["", "--no-extensions"] {
+        let (sandbox, target, mount) = pair(transport, &format!("{BRIEF} {extensions}"));
+        target.freeze();
+        stuck_write(&sandbox, &mount, 1).kill();
+        let mut newer = stuck_write(&sandbox, &mount, 2);
+        mount.wait_for_state("reconnecting");
+        target.thaw();
+        newer.wait().succeeded();
+        mount.unmount();
+        wait_until("the old connection to end", || {
+            target.status()["connections"] == 0
+        });
+        assert_holds(&sandbox, 2);
+    }
+}
+
+/// The mount does not go on with another image of the same name, nor with other blocks.
+pub fn only_the_same_volume_is_resumed(transport: Transport) {
+    let sandbox = Sandbox::new();
+    let right = "disk=disk.img --block-size 512";
+    let mut target = sandbox.serve(transport, &format!("{right} --size 1M"));
+    let mount = sandbox.mount(&target.url(), "");
+    let uuid = mount.status()["namespaces"][0]["uuid"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    target.kill();
+    let mut dd = stuck_write(&sandbox, &mount, 1);
+
+    let (other, coarse) = (
+        "disk=other.img --block-size 512",
+        "disk=disk.img --block-size 4096",
+    );
+    for (from, to, complaint) in [(right, other, "UUID"), (other, coarse, "block")] {
+        target.restart_with(from, to);
+        wait_until("the mount to object", || {
+            mount.status()["last_error"].to_string().contains(complaint)
+        });
+        assert_eq!(mount.status()["state"], "reconnecting");
+        assert_eq!(target.counters().get("writes"), 0);
+        if to == other {
+            mount_is_refused(
+                &sandbox,
+                &format!("{} --uuid {uuid}", target.url()),
+                &[&uuid],
+            );
+        }
+    }
+
+    target.restart_with(coarse, right);
+    dd.wait().succeeded();
+    assert_holds(&sandbox, 1);
+    mount.with_file(|file| file.write_all_at(b"again", 0).unwrap());
+    sandbox.sh("cmp -n 1M other.img /dev/zero");
+}
