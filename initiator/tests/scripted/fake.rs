@@ -1,0 +1,183 @@
+//! The scripted target: what it is like, what it has seen, and the levers that tests pull.
+
+use std::collections::VecDeque;
+use std::io::Write;
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
+
+use farblock_common::wire::pdu::{Digests, MAX_HEADER_SIZE, Pdu, crc32c};
+use farblock_common::wire::{AsyncEvent, BlockSize, CommandId, Cqe, QueueId, Sqe, Status};
+use farblock_initiator::{Transport, Url, Uuid};
+
+pub const NQN: &str = "nqn.2026-12.com.example:fake";
+pub const SIZE: usize = 1 << 20;
+
+/// What the target says of itself, and enforces.
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
+    pub block_size: BlockSize,
+    pub max_transfer: u32,
+    pub in_capsule: u32,
+    pub queue_entries: u16,
+    /// Whether it has Write Zeroes and Dataset Management.
+    pub optional_commands: bool,
+    /// Whether it offers the fence and the cache epoch.
+    pub extensions: bool,
+}
+
+impl Profile {
+    pub const FARBLOCK: Self = Self {
+        block_size: BlockSize::B512,
+        max_transfer: 128 << 10,
+        in_capsule: 16 << 10,
+        queue_entries: 128,
+        optional_commands: true,
+        extensions: true,
+    };
+
+    pub const MEAGRE: Self = Self {
+        block_size: BlockSize::B4096,
+        max_transfer: 8 << 10,
+        in_capsule: 0,
+        queue_entries: 2,
+        optional_commands: false,
+        extensions: false,
+    };
+}
+
+/// What to do with an I/O command, in place of carrying it out.
+#[derive(Clone, Copy, Debug)]
+pub enum Cue {
+    /// Keep it until [`Target::release`].
+    Hold,
+    Fail(Status),
+    /// Whatever this makes of its id, with so many bytes of payload.
+    Answer(fn(CommandId) -> (Pdu, usize)),
+}
+
+/// One connection's sending side.
+#[derive(Clone)]
+pub struct Peer {
+    pub stream: Arc<TcpStream>,
+    pub digests: Digests,
+}
+
+impl Peer {
+    /// The host may have gone, which is none of our business.
+    pub fn send(&self, pdu: Pdu, payload: &[u8]) {
+        let length = u32::try_from(payload.len()).unwrap();
+        let mut bytes = vec![0; MAX_HEADER_SIZE];
+        let header = pdu.encode(self.digests, length, &mut bytes);
+        bytes.truncate(header);
+        bytes.extend(payload);
+        if pdu.has_data_digest(self.digests, length) {
+            bytes.extend(crc32c(payload).to_le_bytes());
+        }
+        let _ = (&*self.stream).write_all(&bytes);
+    }
+
+    pub fn respond(&self, id: CommandId, status: Status, result: u64) {
+        self.send(response(id, status, result), &[]);
+    }
+}
+
+pub fn response(id: CommandId, status: Status, result: u64) -> Pdu {
+    Pdu::Response(Cqe::new(id, QueueId::ADMIN, 0, status, result))
+}
+
+/// A command with all its data.
+pub struct Command {
+    pub peer: Peer,
+    pub sqe: Sqe,
+    pub data: Vec<u8>,
+}
+
+pub struct Target {
+    pub profile: Profile,
+    pub disk: Vec<u8>,
+    pub uuid: Uuid,
+    pub epoch: u64,
+    /// For the next I/O commands.
+    pub cues: VecDeque<Cue>,
+    pub held: Vec<Command>,
+    /// How many I/O commands have come, and how many flushes were carried out.
+    pub commands: usize,
+    pub flushes: usize,
+    /// Whether it hangs up on newcomers.
+    pub away: bool,
+    /// Whether it answers nothing.
+    pub frozen: bool,
+    pub event_request: Option<Command>,
+    streams: Vec<Arc<TcpStream>>,
+}
+
+impl Target {
+    /// Breaks every connection. What is held stays, like a write in a disk's queue.
+    pub fn cut(&mut self) {
+        for stream in self.streams.drain(..) {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+
+    /// Carries out what was held.
+    pub fn release(&mut self) {
+        for command in std::mem::take(&mut self.held) {
+            self.execute(&command);
+        }
+    }
+
+    /// Tells the host that the namespace has changed.
+    pub fn notify(&mut self) {
+        let Command { peer, sqe, .. } = self.event_request.take().unwrap();
+        let event = AsyncEvent::NAMESPACE_CHANGED.0.into();
+        peer.respond(sqe.id(), Status::SUCCESS, event);
+    }
+}
+
+pub struct Fake {
+    address: SocketAddr,
+    target: Arc<Mutex<Target>>,
+}
+
+impl Fake {
+    pub fn start(profile: Profile) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let target = Arc::new(Mutex::new(Target {
+            profile,
+            disk: vec![0; SIZE],
+            uuid: Uuid::from_u128(1),
+            epoch: 1,
+            cues: VecDeque::new(),
+            held: Vec::new(),
+            commands: 0,
+            flushes: 0,
+            away: false,
+            frozen: false,
+            event_request: None,
+            streams: Vec::new(),
+        }));
+        let (address, shared) = (listener.local_addr().unwrap(), Arc::clone(&target));
+        thread::spawn(move || {
+            for stream in listener.incoming().map(|stream| Arc::new(stream.unwrap())) {
+                stream.set_nodelay(true).unwrap();
+                let mut target = shared.lock().unwrap();
+                if !target.away {
+                    target.streams.push(Arc::clone(&stream));
+                    let shared = Arc::clone(&shared);
+                    thread::spawn(move || crate::serve::connection(stream, &shared));
+                }
+            }
+        });
+        Self { address, target }
+    }
+
+    pub fn url(&self) -> Url {
+        Url::new(Transport::Tcp, self.address).with_volume(NQN)
+    }
+
+    /// Fails the test if the host broke a rule, since that poisons the lock.
+    pub fn lock(&self) -> MutexGuard<'_, Target> {
+        self.target.lock().unwrap()
+    }
+}

@@ -1,0 +1,69 @@
+//! The library against a scripted NVMe/TCP target, which can lack things, stall and misbehave.
+
+mod fake;
+mod faults;
+mod requests;
+mod serve;
+
+use std::time::{Duration, Instant};
+
+use farblock_initiator::{Completion, Error, Options, Request, Session};
+
+use crate::fake::Fake;
+
+fn options() -> Options {
+    let mut options = Options::default();
+    options.io_queues = 2;
+    // Long enough that a loaded machine is not taken for a dead target.
+    options.keep_alive = Duration::from_secs(30);
+    options
+}
+
+fn connect(fake: &Fake) -> Session {
+    Session::connect(&fake.url(), &options()).unwrap()
+}
+
+/// Runs the session until the condition holds.
+#[track_caller]
+fn run_until(session: &mut Session, mut condition: impl FnMut(&mut Session) -> bool) {
+    let begun = Instant::now();
+    while !condition(session) {
+        assert!(begun.elapsed() < Duration::from_secs(60), "{session:?}");
+        session.wait(Some(Duration::from_millis(2)));
+    }
+}
+
+#[track_caller]
+fn next(session: &mut Session) -> Completion {
+    let mut completion = None;
+    run_until(session, |session| {
+        completion = session.completion();
+        completion.is_some()
+    });
+    completion.unwrap()
+}
+
+#[track_caller]
+fn run(session: &mut Session, request: Request) -> Result<u64, Error> {
+    session.submit(u64::MAX, request);
+    let completion = next(session);
+    assert_eq!(completion.tag, u64::MAX);
+    completion.result
+}
+
+fn write(session: &Session, offset: usize, bytes: &[u8]) -> Request {
+    let mut buffer = session.buffers().take(bytes.len()).unwrap();
+    buffer.copy_from_slice(bytes);
+    Request::Write {
+        offset: offset as u64,
+        buffer,
+        fua: false,
+    }
+}
+
+fn read(session: &Session, offset: usize, len: usize) -> Request {
+    Request::Read {
+        offset: offset as u64,
+        buffer: session.buffers().take(len).unwrap(),
+    }
+}

@@ -1,0 +1,232 @@
+//! How the scripted target speaks NVMe/TCP. It panics at a host that oversteps its limits.
+
+use std::collections::HashMap;
+use std::io::{self, Read};
+use std::net::TcpStream;
+use std::sync::{Arc, Mutex};
+
+use farblock_common::wire::extensions::{Extensions, Offer};
+use farblock_common::wire::pdu::{self, Digests, Header, PREFIX_SIZE, Pdu, TransferTag};
+use farblock_common::wire::*;
+use zerocopy::IntoBytes;
+
+use crate::fake::{Command, Cue, Peer, Target};
+
+/// Data moves in pieces of this size, both ways.
+const PIECE: u32 = 4096;
+
+fn receive(mut stream: &TcpStream, digests: Digests) -> io::Result<(Pdu, Vec<u8>)> {
+    let mut prefix = [0; PREFIX_SIZE];
+    stream.read_exact(&mut prefix)?;
+    let mut bytes = prefix.to_vec();
+    bytes.resize(pdu::header_length(&prefix, digests).unwrap(), 0);
+    stream.read_exact(&mut bytes[PREFIX_SIZE..])?;
+    let header = Header::decode(&bytes, digests).unwrap();
+    let mut payload = vec![0; header.payload as usize];
+    stream.read_exact(&mut payload)?;
+    if header.data_digest {
+        let mut digest = [0; 4];
+        stream.read_exact(&mut digest)?;
+        assert_eq!(digest, pdu::crc32c(&payload).to_le_bytes());
+    }
+    Ok((header.pdu, payload))
+}
+
+pub fn connection(stream: Arc<TcpStream>, target: &Mutex<Target>) -> io::Result<()> {
+    let (Pdu::IcReq { digests, .. }, _) = receive(&stream, Digests::NONE)? else {
+        panic!("no ICReq");
+    };
+    let (peer, mut queue) = (Peer { stream, digests }, QueueId::ADMIN);
+    let hello = Pdu::IcResp {
+        alignment: 0,
+        digests,
+        max_h2c_data: PIECE,
+    };
+    peer.send(hello, &[]);
+    let mut fetching: HashMap<CommandId, Command> = HashMap::new();
+    loop {
+        let (pdu, data) = receive(&peer.stream, digests)?;
+        let mut target = target.lock().unwrap();
+        let command = match pdu {
+            Pdu::Command(sqe) => {
+                assert!(sqe.is_fabrics() || data.len() <= target.profile.in_capsule as usize);
+                assert!(fetching.len() + 1 < target.profile.queue_entries.into());
+                let peer = peer.clone();
+                Command { peer, sqe, data }
+            }
+            Pdu::H2cData {
+                command, offset, ..
+            } => {
+                let mut command = fetching.remove(&command).unwrap();
+                assert!(offset as usize == command.data.len() && data.len() <= PIECE as usize);
+                command.data.extend(data);
+                command
+            }
+            other => panic!("{other:?}"),
+        };
+        let (id, length) = (command.sqe.id(), command.sqe.sgl().unwrap().length());
+        assert!(length <= target.profile.max_transfer);
+        if command.sqe.direction() == Direction::ToController
+            && command.data.len() < length as usize
+        {
+            if command.data.is_empty() {
+                let ready = Pdu::R2t {
+                    command: id,
+                    tag: TransferTag(7),
+                    offset: 0,
+                    length,
+                };
+                peer.send(ready, &[]);
+            }
+            fetching.insert(id, command);
+        } else if target.frozen {
+        } else if command.sqe.is_fabrics() {
+            peer.respond(
+                id,
+                Status::SUCCESS,
+                target.fabrics(&command.sqe, &mut queue),
+            );
+        } else if queue.is_admin() {
+            target.admin(command);
+        } else {
+            target.io(command);
+        }
+    }
+}
+
+impl Command {
+    fn succeed(&self, data: &[u8]) {
+        for (offset, piece) in (0..)
+            .step_by(PIECE as usize)
+            .zip(data.chunks(PIECE as usize))
+        {
+            let last = offset as usize + piece.len() == data.len();
+            let pdu = Pdu::C2hData {
+                command: self.sqe.id(),
+                offset,
+                last,
+                // Both ways to end a read get their turn.
+                success: last && self.peer.digests.data,
+            };
+            self.peer.send(pdu, piece);
+        }
+        if data.is_empty() || !self.peer.digests.data {
+            self.peer.respond(self.sqe.id(), Status::SUCCESS, 0);
+        }
+    }
+}
+
+impl Target {
+    fn fabrics(&self, sqe: &Sqe, queue: &mut QueueId) -> u64 {
+        match FabricsCommand::decode(sqe).unwrap() {
+            FabricsCommand::Connect(connect) => {
+                *queue = connect.queue;
+                assert!(queue.is_admin() || connect.sq_size < self.profile.queue_entries);
+                1
+            }
+            FabricsCommand::PropertyGet { property, .. } => match property {
+                Property::CAP => Cap::new(self.profile.queue_entries - 1, 1).0,
+                Property::VERSION => Version::new(1, 3, 0).0.into(),
+                _ => Csts::decode(1).encode().into(),
+            },
+            _ => 0,
+        }
+    }
+
+    fn admin(&mut self, command: Command) {
+        let (peer, id) = (&command.peer, command.sqe.id());
+        match AdminCommand::decode(&command.sqe).unwrap() {
+            AdminCommand::Identify { cns, .. } => match self.identify(cns) {
+                Some(data) => command.succeed(&data),
+                None => peer.respond(id, Status::INVALID_FIELD.permanent(), 0),
+            },
+            AdminCommand::SetFeatures { value, .. } => {
+                peer.respond(id, Status::SUCCESS, value.into());
+            }
+            AdminCommand::GetLogPage { length, .. } => command.succeed(&vec![0; length as usize]),
+            AdminCommand::AsyncEventRequest => self.event_request = Some(command),
+            AdminCommand::Fence(_) => {
+                assert!(self.profile.extensions);
+                self.release();
+                command.succeed(&[]);
+            }
+            _ => command.succeed(&[]),
+        }
+    }
+
+    fn identify(&self, cns: Cns) -> Option<Vec<u8>> {
+        let profile = &self.profile;
+        Some(match cns {
+            Cns::CONTROLLER => {
+                let mut data = IdentifyController::default();
+                data.set_max_transfer(profile.max_transfer);
+                data.set_in_capsule(profile.in_capsule);
+                data.oaes = Notices::NAMESPACE_CHANGED;
+                if profile.optional_commands {
+                    data.oncs = OptionalCommands::all();
+                }
+                if profile.extensions {
+                    data.offer = Offer::new(Extensions::FENCE | Extensions::CACHE_EPOCH);
+                }
+                data.as_bytes().into()
+            }
+            Cns::ACTIVE_NAMESPACES => NamespaceList::from_iter([NamespaceId::FIRST])
+                .as_bytes()
+                .into(),
+            Cns::NAMESPACE => {
+                let blocks = profile.block_size.to_blocks(self.disk.len() as u64)?;
+                let mut data = IdentifyNamespace::new(blocks, profile.block_size);
+                data.cache_epoch.set(self.epoch);
+                data.as_bytes().into()
+            }
+            Cns::DESCRIPTORS => {
+                let descriptors = NamespaceDescriptors {
+                    uuid: Some(self.uuid),
+                    ..Default::default()
+                };
+                descriptors.encode()
+            }
+            _ => return None,
+        })
+    }
+
+    fn io(&mut self, command: Command) {
+        self.commands += 1;
+        match self.cues.pop_front() {
+            None => self.execute(&command),
+            Some(Cue::Hold) => self.held.push(command),
+            Some(Cue::Fail(status)) => command.peer.respond(command.sqe.id(), status, 0),
+            Some(Cue::Answer(answer)) => {
+                let (pdu, payload) = answer(command.sqe.id());
+                command.peer.send(pdu, &vec![0xEE; payload]);
+            }
+        }
+    }
+
+    pub fn execute(&mut self, command: &Command) {
+        let block = self.profile.block_size.bytes() as usize;
+        let bytes = |lba: Lba, blocks: u32| {
+            let start = usize::try_from(lba.0).unwrap() * block;
+            start..start + blocks as usize * block
+        };
+        match IoCommand::decode(&command.sqe).unwrap() {
+            IoCommand::Read { lba, blocks, .. } => {
+                return command.succeed(&self.disk[bytes(lba, blocks)]);
+            }
+            IoCommand::Write { lba, blocks, .. } => {
+                self.disk[bytes(lba, blocks)].copy_from_slice(&command.data);
+            }
+            IoCommand::Flush => self.flushes += 1,
+            IoCommand::WriteZeroes { lba, blocks, .. } if self.profile.optional_commands => {
+                self.disk[bytes(lba, blocks)].fill(0);
+            }
+            IoCommand::DatasetManagement { ranges, .. } if self.profile.optional_commands => {
+                for range in DsmRange::list(&command.data, ranges).unwrap() {
+                    self.disk[bytes(range.lba(), range.blocks())].fill(0);
+                }
+            }
+            other => panic!("{other:?} was not on offer"),
+        }
+        command.succeed(&[]);
+    }
+}
