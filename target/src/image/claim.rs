@@ -30,6 +30,17 @@ pub(super) fn open(path: &Path, read_only: bool) -> Result<File, Problem> {
 }
 
 fn try_open(path: &Path, read_only: bool) -> Result<File, Problem> {
+    let file = open_with(path, read_only, OFlags::EXCL)?;
+    lock(&file, read_only)?;
+    Ok(file)
+}
+
+/// Opens an image for a look, even if it is being served.
+pub(super) fn peek(path: &Path) -> Result<File, Problem> {
+    open_with(path, true, OFlags::empty())
+}
+
+fn open_with(path: &Path, read_only: bool, for_device: OFlags) -> Result<File, Problem> {
     let explain = |error: io::Error| match error.kind() {
         ErrorKind::NotFound if path.is_symlink() => Problem::DanglingLink,
         ErrorKind::NotFound => Problem::Missing,
@@ -44,16 +55,14 @@ fn try_open(path: &Path, read_only: bool) -> Result<File, Problem> {
     // Look first: opening a pipe waits, and opening some devices has effects.
     let mut flags = match fs::metadata(path).map_err(explain)?.file_type() {
         kind if kind.is_file() => OFlags::CLOEXEC,
-        kind if kind.is_block_device() => OFlags::CLOEXEC | OFlags::EXCL,
+        kind if kind.is_block_device() => OFlags::CLOEXEC | for_device,
         kind if kind.is_dir() => return Err(Problem::WrongKind("a directory")),
         kind if kind.is_char_device() => return Err(Problem::WrongKind("a character device")),
         _ => return Err(Problem::WrongKind("a pipe or a socket")),
     };
     flags.set(OFlags::RDWR, !read_only);
     let file = rustix::fs::open(path, flags, Mode::empty());
-    let file = File::from(file.map_err(|errno| explain(errno.into()))?);
-    lock(&file, read_only)?;
-    Ok(file)
+    file.map(File::from).map_err(|errno| explain(errno.into()))
 }
 
 fn lock(file: &File, read_only: bool) -> Result<(), Problem> {

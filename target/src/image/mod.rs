@@ -1,6 +1,7 @@
 //! A volume's backing file or block device: a raw image, with nothing of ours inside it.
 
 mod backing;
+mod choice;
 mod claim;
 mod error;
 mod identity;
@@ -19,7 +20,8 @@ use farblock_common::memory::Region;
 use farblock_common::port::Descriptor;
 use farblock_common::wire::BlockSize;
 
-use self::backing::{Backing, Home};
+use self::backing::Backing;
+use self::choice::{check_request, choose_backend, measure, volume_size};
 pub use self::error::ImageError;
 use self::error::{Problem, cannot_be};
 use self::identity::Identity;
@@ -69,6 +71,22 @@ impl Image {
         opened.map_err(|problem| problem.of(&spec.path))
     }
 
+    /// Finds what `open` would refuse, as far as that needs no lock and changes nothing.
+    pub fn check(spec: &ImageSpec) -> Result<(), ImageError> {
+        let examine = || match (claim::peek(&spec.path), spec.size) {
+            (Err(Problem::Missing), Some(size)) if !spec.read_only => {
+                check_request(size, spec.block_size.unwrap_or(BlockSize::B512))
+            }
+            (file, _) => {
+                let backing = Backing::new(file?).map_err(cannot_be("examined"))?;
+                let (block_size, stored) = measure(&backing, spec)?;
+                volume_size(stored, block_size, spec.read_only)?;
+                choose_backend(&backing, spec, stored, 0).map(drop)
+            }
+        };
+        examine().map_err(|problem| problem.of(&spec.path))
+    }
+
     fn create(spec: &ImageSpec, context: &Context<'_>, size: u64) -> Result<Self, Problem> {
         check_request(size, spec.block_size.unwrap_or(BlockSize::B512))?;
         let file = claim::create(&spec.path)?;
@@ -90,12 +108,7 @@ impl Image {
         if let Some(size) = new_size {
             backing.set_len(size)?;
         }
-        let block_size = choose_block_size(backing.home, spec.block_size)?;
-        let stored = backing.len()?;
-        if let Some(wanted) = spec.size.filter(|&wanted| wanted != stored) {
-            let size = stored;
-            return Err(Problem::OtherSize { size, wanted });
-        }
+        let (block_size, stored) = measure(&backing, spec)?;
         let backend = choose_backend(&backing, spec, stored, context.lockable)?;
 
         let identity = Identity::of(&backing.file).map_err(cannot_be("identified"))?;
@@ -150,14 +163,7 @@ impl Image {
     /// Readies the image's first `stored` bytes for I/O.
     fn prepare(&self, stored: u64) -> Result<Extent, Problem> {
         let block = self.facts.block_size.bytes();
-        let size = stored.next_multiple_of(block.into());
-        if stored == 0 {
-            return Err(Problem::Empty);
-        }
-        if size != stored && !self.facts.read_only {
-            let size = stored;
-            return Err(Problem::Uneven { size, block });
-        }
+        let size = volume_size(stored, self.facts.block_size, self.facts.read_only)?;
         if self.allocates {
             self.backing.allocate(stored)?;
         }
@@ -308,46 +314,5 @@ impl Media for Image {
             self.was_cut.store(true, Relaxed);
         }
         !self.was_cut.load(Relaxed)
-    }
-}
-
-fn check_request(size: u64, block_size: BlockSize) -> Result<(), Problem> {
-    let block = block_size.bytes();
-    match block_size.to_blocks(size) {
-        None | Some(0) => Err(Problem::UnevenRequest { size, block }),
-        Some(_) => Ok(()),
-    }
-}
-
-fn choose_block_size(home: Home, asked: Option<BlockSize>) -> Result<BlockSize, Problem> {
-    let Home::Device { sector, .. } = home else {
-        return Ok(asked.unwrap_or(BlockSize::B512));
-    };
-    match asked {
-        Some(asked) if asked.bytes() < sector => Err(Problem::SmallBlock(sector)),
-        Some(asked) => Ok(asked),
-        None => BlockSize::new(sector).ok_or(Problem::StrangeSector(sector)),
-    }
-}
-
-fn choose_backend(
-    backing: &Backing,
-    spec: &ImageSpec,
-    stored: u64,
-    lockable: usize,
-) -> Result<Backend, Problem> {
-    let needs_mapping = matches!(backing.home, Home::HugePages(_)) && !spec.read_only;
-    // Registering a mapping allocates every page, which a sparse image's owner did not ask for.
-    let is_allocated = spec.preallocate && !spec.read_only || backing.unallocated(stored) == 0;
-    let suits_mapping = backing.is_in_memory() && is_allocated && stored <= lockable as u64;
-    match spec.backend {
-        // A device that writes to a file's pages goes behind the file system's back.
-        Some(Backend::Mmap) if !backing.is_in_memory() && !spec.read_only => {
-            Err(Problem::NotMappable)
-        }
-        Some(Backend::Uring) if needs_mapping => Err(Problem::OnlyMappable),
-        Some(backend) => Ok(backend),
-        None if needs_mapping || suits_mapping => Ok(Backend::Mmap),
-        None => Ok(Backend::Uring),
     }
 }
