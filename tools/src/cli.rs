@@ -1,6 +1,7 @@
 //! The command line's root, and its usage errors.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -26,6 +27,8 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Serve files and block devices as volumes, in the foreground.
+    Serve(Box<crate::serve::args::Args>),
     /// Mount a volume, as one file in a directory.
     Mount(crate::mount::Mount),
     /// Flush and end a mount.
@@ -34,8 +37,24 @@ pub enum Command {
     Discover(crate::discover::Discover),
     /// Measure a volume's speed, without FUSE.
     Bench(crate::bench::Bench),
+    /// Show what your targets and mounts are doing.
+    Status(crate::status::Args),
+    /// Add, remove or grow a volume of a running target.
+    Volume(crate::manage::VolumeArgs),
+    /// Make a running target read its configuration file again.
+    Reload(crate::manage::Which),
     /// Print the name by which targets know this host.
     Hostnqn,
+    /// Make a secret for DH-HMAC-CHAP authentication.
+    GenKey(crate::key::Args),
+    /// Check that this machine has what farblock needs, and say how to cure what it lacks.
+    Doctor,
+    /// Write the manual pages.
+    Man {
+        /// Where man1/ and man8/ go, such as /usr/local/share/man.
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+    },
     /// Print a shell's completion script.
     Completions {
         /// The shell that will read it.

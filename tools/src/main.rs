@@ -1,15 +1,22 @@
 //! The `farblock` command.
-#![allow(dead_code, unused_imports)]
 
 mod bench;
 mod cli;
+mod config;
 mod connection;
 mod control;
 mod discover;
+mod doctor;
 mod failure;
+mod key;
 mod logging;
+mod man;
+mod manage;
+mod metrics;
 mod mount;
 mod output;
+mod serve;
+mod status;
 
 use std::process::ExitCode;
 
@@ -32,11 +39,18 @@ fn run() -> Outcome {
     };
     logging::start(cli.log_format);
     match cli.command {
+        Command::Serve(args) => serve::run(*args),
         Command::Mount(mount) => mount.run(),
         Command::Unmount(unmount) => unmount.run(),
         Command::Discover(discover) => discover.run(),
         Command::Bench(bench) => bench.run(),
+        Command::Status(args) => status::run(args),
+        Command::Volume(args) => manage::volume(args),
+        Command::Reload(which) => manage::reload(which),
         Command::Hostnqn => output::print(farblock_initiator::host_nqn()),
+        Command::GenKey(args) => key::run(args),
+        Command::Doctor => doctor::run(),
+        Command::Man { directory } => man::run(&directory),
         Command::Completions { shell } => output::print(cli::completions(shell)),
     }
 }

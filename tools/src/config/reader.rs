@@ -1,0 +1,203 @@
+//! Reads typed values out of a TOML document, and says on which line one is wrong.
+
+use std::fmt::Display;
+use std::ops::Range;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+/// Something wrong in a document.
+#[derive(Debug)]
+pub struct Mistake {
+    /// The offset of its first byte.
+    pub at: usize,
+    pub message: String,
+}
+
+impl Mistake {
+    fn new(span: Range<usize>, message: impl Display) -> Self {
+        Self {
+            at: span.start,
+            message: message.to_string(),
+        }
+    }
+}
+
+pub type Reading<T> = Result<T, Mistake>;
+
+/// The keys that one kind of table may have.
+pub struct Section {
+    /// Where they go, as in "`path` belongs under `[[volume]]`".
+    pub place: &'static str,
+    pub keys: &'static [&'static str],
+}
+
+/// Parses a document. An error never quotes it: a secret may have been pasted there.
+pub fn parse(text: &str) -> Reading<Spanned<DeValue<'_>>> {
+    match DeTable::parse(text) {
+        Ok(root) => Ok(Spanned::new(0..0, DeValue::Table(root.into_inner()))),
+        Err(error) => Err(Mistake::new(
+            error.span().unwrap_or_default(),
+            format_args!("this is not TOML: {}", error.message()),
+        )),
+    }
+}
+
+/// A table that has no unknown key.
+pub struct Table<'a> {
+    entries: &'a DeTable<'a>,
+    span: Range<usize>,
+    sections: &'static [Section],
+}
+
+impl<'a> Table<'a> {
+    /// Checks `value` against its `own` section. The others serve to tell where a stray key belongs.
+    fn new(
+        value: &'a Spanned<DeValue<'a>>,
+        own: &Section,
+        sections: &'static [Section],
+    ) -> Reading<Self> {
+        let DeValue::Table(entries) = value.get_ref() else {
+            let message = format!("this must be a table, with its keys {}", own.place);
+            return Err(Mistake::new(value.span(), message));
+        };
+        let unknown = entries
+            .keys()
+            .filter(|key| !own.keys.contains(&key.get_ref().as_ref()));
+        match unknown.min_by_key(|key| key.span().start) {
+            Some(key) => Err(Mistake::new(
+                key.span(),
+                unknown_key(key.get_ref(), own, sections),
+            )),
+            None => Ok(Self {
+                entries,
+                span: value.span(),
+                sections,
+            }),
+        }
+    }
+
+    /// The document's own table, which is the first of `sections`.
+    pub fn root(value: &'a Spanned<DeValue<'a>>, sections: &'static [Section]) -> Reading<Self> {
+        Self::new(value, &sections[0], sections)
+    }
+
+    /// A mistake on the line of `key`, or else on the table's first.
+    pub fn mistake(&self, key: &str, message: impl Display) -> Mistake {
+        let span = self.entries.get(key).map(Spanned::span);
+        Mistake::new(span.unwrap_or(self.span.clone()), message)
+    }
+
+    /// A switch, which is off unless it is there.
+    pub fn flag(&self, key: &str) -> Reading<bool> {
+        match self.entries.get(key).map(Spanned::get_ref) {
+            None => Ok(false),
+            Some(DeValue::Boolean(on)) => Ok(*on),
+            Some(_) => Err(self.mistake(
+                key,
+                format_args!("`{key}` must be true or false, without quotes"),
+            )),
+        }
+    }
+
+    /// A string or a number, read as the command line would read it.
+    pub fn value<T, E: Display>(
+        &self,
+        key: &str,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Reading<Option<T>> {
+        let value = self.entries.get(key);
+        value.map(|value| scalar(key, value, parse)).transpose()
+    }
+
+    /// A value that must be there.
+    pub fn required<T, E: Display>(
+        &self,
+        key: &str,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Reading<T> {
+        self.value(key, parse)?
+            .ok_or_else(|| self.mistake(key, format_args!("this table lacks `{key}`; add it")))
+    }
+
+    /// An array of values, or a single one.
+    pub fn values<T, E: Display>(
+        &self,
+        key: &str,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Reading<Vec<T>> {
+        let values = self.one_or_many(key).iter();
+        values.map(|value| scalar(key, value, &parse)).collect()
+    }
+
+    /// An array of tables, or a single one.
+    pub fn tables(&self, key: &str, section: &Section) -> Reading<Vec<Self>> {
+        let tables = self.one_or_many(key).iter();
+        tables
+            .map(|table| Self::new(table, section, self.sections))
+            .collect()
+    }
+
+    fn one_or_many(&self, key: &str) -> &'a [Spanned<DeValue<'a>>] {
+        let Some(value) = self.entries.get(key) else {
+            return &[];
+        };
+        match value.get_ref() {
+            DeValue::Array(values) => values,
+            _ => std::slice::from_ref(value),
+        }
+    }
+}
+
+fn scalar<T, E: Display>(
+    key: &str,
+    value: &Spanned<DeValue<'_>>,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Reading<T> {
+    let wrong = |why: &dyn Display| Mistake::new(value.span(), format_args!("`{key}`: {why}"));
+    let text = match value.get_ref() {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
+            .map_err(|error| wrong(&error))?
+            .to_string(),
+        _ => {
+            return Err(wrong(
+                &"this must be one string in quotes, or a whole number",
+            ));
+        }
+    };
+    if text.contains("DHHC-1:") {
+        return Err(wrong(
+            &"a secret does not belong here; put it in a file, and name that in `secret-file`",
+        ));
+    }
+    if text.contains(char::REPLACEMENT_CHARACTER) {
+        return Err(wrong(&"this is not UTF-8; save the file as UTF-8"));
+    }
+    parse(&text).map_err(|error| wrong(&error))
+}
+
+fn unknown_key(key: &str, own: &Section, sections: &[Section]) -> String {
+    if let Some(home) = sections.iter().find(|other| other.keys.contains(&key)) {
+        return format!("`{key}` belongs {}; move it there", home.place);
+    }
+    if key == "size" {
+        return "`size` is no key, as a configuration never creates an image; use `truncate -s`"
+            .into();
+    }
+    let plain = key.to_lowercase().replace('_', "-");
+    let likeness = |known: &&&str| strsim::jaro_winkler(&plain, known);
+    let nearest = own
+        .keys
+        .iter()
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let key = if key.contains("DHHC-1") {
+        "DHHC-1:..."
+    } else {
+        key
+    };
+    format!(
+        "unknown key `{key}`; the nearest valid key is `{}`",
+        nearest.copied().unwrap_or_default()
+    )
+}

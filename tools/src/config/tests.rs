@@ -1,0 +1,195 @@
+//! Configurations as people write, save and mistype them.
+
+use std::fs;
+
+use farblock_common::auth::Secret;
+use farblock_common::wire::BlockSize;
+use farblock_target::Backend;
+use tempfile::TempDir;
+
+use super::*;
+
+const WHOLE: &str = r#"# Größe
+listen = ["rdma://192.0.2.1", "tcp://[::1]:4421"]
+metrics = 9420
+tos = 0x60
+
+[[volume]]
+path = "disk.img"
+block-size = "4K"
+backend = "Uring"
+
+[[volume.host]]
+nqn = "nqn.2026-12.com.example:a"
+access = "read-only"
+secret-file = "a.key"
+ctrl-secret-file = "b.key"
+"#;
+
+fn folder() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("disk.img"), [0; 4096]).unwrap();
+    for key in ["a.key", "b.key"] {
+        fs::write(folder.path().join(key), Secret::generate().reveal()).unwrap();
+    }
+    folder
+}
+
+fn read(folder: &TempDir, bytes: impl AsRef<[u8]>) -> Result<Config, String> {
+    let path = folder.path().join("farblock.toml");
+    fs::write(&path, bytes).unwrap();
+    Config::read(&path).map_err(|failure| failure.to_string())
+}
+
+#[test]
+fn every_value_arrives() {
+    let folder = folder();
+    let config = read(&folder, WHOLE).unwrap();
+    assert_eq!(config.settings.listen[1].port, Some(4421));
+    assert_eq!(config.settings.tos, Some(96));
+    assert_eq!(config.metrics, "127.0.0.1:9420".parse().ok());
+
+    let secret = |name| Secret::read(folder.path().join(name)).ok();
+    let volume = VolumeSpec {
+        name: "disk".into(),
+        image: ImageSpec {
+            path: folder.path().join("disk.img"),
+            block_size: Some(BlockSize::B4096),
+            backend: Some(Backend::Uring),
+            ..ImageSpec::default()
+        },
+        policy: Policy {
+            hosts: vec![HostRule {
+                nqn: "nqn.2026-12.com.example:a".parse().unwrap(),
+                read_only: true,
+                secret: secret("a.key"),
+                controller_secret: secret("b.key"),
+            }],
+            ..Policy::default()
+        },
+        ..VolumeSpec::default()
+    };
+    assert_eq!(config.volumes, [volume]);
+}
+
+#[test]
+fn it_does_not_matter_how_the_file_was_saved() {
+    let folder = folder();
+    let windows = format!("\u{feff}{}", WHOLE.replace('\n', "\r\n"));
+    let wide = |order: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(order).collect();
+    let saved: [Vec<u8>; 5] = [
+        windows.clone().into(),
+        wide(u16::to_le_bytes),
+        wide(u16::to_be_bytes),
+        WHOLE.chars().map(|c| u8::try_from(c).unwrap()).collect(),
+        WHOLE.replace('\n', "\r").trim_end().into(),
+    ];
+    let plain = read(&folder, WHOLE).unwrap();
+    for bytes in saved {
+        assert_eq!(read(&folder, bytes).as_ref(), Ok(&plain));
+    }
+}
+
+#[test]
+fn a_mistake_is_told_with_its_line_and_its_cure() {
+    let folder = folder();
+    for (right, wrong, line, words) in [
+        ("listen", "lisen", 2, "nearest valid key is `listen`"),
+        (
+            "block-size",
+            "BLOCK_SIZE",
+            8,
+            "nearest valid key is `block-size`",
+        ),
+        (
+            "secret-file = \"a",
+            "secret = \"a",
+            14,
+            "key is `secret-file`",
+        ),
+        (
+            "[[volume]]",
+            "[[volumes]]",
+            6,
+            "nearest valid key is `volume`",
+        ),
+        (
+            "backend = \"Uring\"",
+            "threads = 2",
+            9,
+            "belongs at the top",
+        ),
+        (
+            "access = \"read-only\"",
+            "shared = true",
+            13,
+            "belongs under [[volume]]",
+        ),
+        ("backend = \"Uring\"", "size = \"1G\"", 9, "truncate -s"),
+        ("backend = \"Uring\"", "shared = \"no\"", 9, "true or false"),
+        (
+            "backend = \"Uring\"",
+            "allow-any-host = true",
+            9,
+            "another name",
+        ),
+        ("\"Uring\"", "\"fast\"", 9, "auto, uring, mmap"),
+        ("\"disk.img\"", "disk.img", 7, "not TOML"),
+        ("\"disk.img\"", "\"absent.img\"", 7, "does not exist"),
+        ("path = \"disk.img\"", "", 6, "lacks `path`"),
+        ("0x60", "300", 4, "0 to 255"),
+        (
+            "nqn.2026-12.com.example:a",
+            "192.0.2.2",
+            12,
+            "farblock hostnqn",
+        ),
+        ("b.key", "a.key", 15, "must differ"),
+        ("a.key", "disk.img", 14, "farblock gen-key"),
+        (
+            "b.key\"",
+            "b.key\"\n[[volume]]\npath = \"disk.raw\"",
+            16,
+            "another `name`",
+        ),
+    ] {
+        let text = WHOLE.replacen(right, wrong, 1).replace('\n', "\r\n");
+        let message = read(&folder, text).unwrap_err();
+        let place = format!("farblock.toml, line {line}: ");
+        assert!(
+            message.contains(&place) && message.contains(words),
+            "{wrong}: {message}"
+        );
+    }
+}
+
+#[test]
+fn a_secret_that_was_pasted_in_is_never_repeated() {
+    let folder = folder();
+    let secret = Secret::generate().reveal().to_string();
+    for line in [
+        "secret-file = \"@\"",
+        "secret = \"@\"",
+        "secret-file = @",
+        "\"@\" = 1",
+        "@",
+    ] {
+        let text = WHOLE.replace("secret-file = \"a.key\"", &line.replace('@', &secret));
+        let message = read(&folder, text).unwrap_err();
+        assert!(
+            message.contains("line 14") && !message.contains(&secret[10..30]),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn the_manual_has_every_key() {
+    let manual = include_str!("../../../docs/configuration.md");
+    for key in [TARGET, VOLUME, HOST]
+        .iter()
+        .flat_map(|section| section.keys)
+    {
+        assert!(manual.contains(&format!("\n| `{key}` |")), "{key}");
+    }
+}

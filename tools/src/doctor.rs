@@ -1,0 +1,260 @@
+//! `farblock doctor`: checks what farblock needs of this machine, and says how to cure what is missing.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::Path;
+use std::{env, iter};
+
+use farblock_common::memory::lockable;
+use farblock_common::ring::Uring;
+use farblock_common::units::format_size;
+use farblock_common::verbs::{self, PortInfo};
+use rustix::process::geteuid;
+
+use crate::failure::{Failure, Outcome};
+use crate::output;
+
+const OLDEST_KERNEL: (u32, u32) = (6, 1);
+/// Below this, RDMA runs with smaller buffers and transfers.
+const AMPLE_LOCKED_MEMORY: usize = 256 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Verdict {
+    Good,
+    /// Serving and mounting over TCP are not affected.
+    Warning,
+    Problem,
+}
+
+struct Finding {
+    verdict: Verdict,
+    subject: &'static str,
+    fact: String,
+    /// Commands, and remarks that a shell would take as comments.
+    cure: Vec<String>,
+}
+
+impl Finding {
+    fn good(subject: &'static str, fact: impl Into<String>) -> Self {
+        Self::new(Verdict::Good, subject, fact, &[])
+    }
+
+    fn new(
+        verdict: Verdict,
+        subject: &'static str,
+        fact: impl Into<String>,
+        cure: &[&str],
+    ) -> Self {
+        Self {
+            verdict,
+            subject,
+            fact: fact.into(),
+            cure: cure.iter().map(|&line| line.into()).collect(),
+        }
+    }
+
+    fn rows(&self) -> impl Iterator<Item = [String; 3]> {
+        let verdict = match self.verdict {
+            Verdict::Good => "ok",
+            Verdict::Warning => "warning",
+            Verdict::Problem => "PROBLEM",
+        };
+        let cure = self
+            .cure
+            .iter()
+            .map(|line| [String::new(), String::new(), format!("  {line}")]);
+        iter::once([verdict, self.subject, &self.fact].map(String::from)).chain(cure)
+    }
+}
+
+pub fn run() -> Outcome {
+    let mut findings = vec![kernel(), io_uring(), fuse(), locked_memory()];
+    findings.extend(rdma());
+    output::print(output::table(findings.iter().flat_map(Finding::rows)))?;
+
+    let problems = findings.iter().filter(|it| it.verdict == Verdict::Problem);
+    match problems
+        .map(|it| it.subject)
+        .collect::<Vec<_>>()
+        .join(" and ")
+    {
+        none if none.is_empty() => Ok(()),
+        subjects => Err(Failure::new(format_args!(
+            "this machine has trouble with {subjects}; the cure is above"
+        ))),
+    }
+}
+
+fn kernel() -> Finding {
+    let release = rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned();
+    let mut numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .flat_map(str::parse);
+    if numbers.next().zip(numbers.next()) >= Some(OLDEST_KERNEL) {
+        return Finding::good("Linux", release);
+    }
+    let (major, minor) = OLDEST_KERNEL;
+    let fact = format!("{release} is older than {major}.{minor}");
+    Finding::new(
+        Verdict::Problem,
+        "Linux",
+        fact,
+        &["# install a newer kernel, and reboot"],
+    )
+}
+
+fn io_uring() -> Finding {
+    let Err(error) = Uring::new() else {
+        return Finding::good("io_uring", "works");
+    };
+    let setting = fs::read_to_string("/proc/sys/kernel/io_uring_disabled");
+    let cure: &[&str] = match setting.is_ok_and(|setting| setting.trim() != "0") {
+        true => &["sudo sysctl kernel.io_uring_disabled=0"],
+        false => &[],
+    };
+    Finding::new(Verdict::Problem, "io_uring", error.to_string(), cure)
+}
+
+fn fuse() -> Finding {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let has_helper = env::split_paths(&path).any(|dir| dir.join("fusermount3").exists());
+    let (fact, cure): (_, &[_]) = match File::options().read(true).write(true).open("/dev/fuse") {
+        Ok(_) if has_helper || geteuid().is_root() => return Finding::good("FUSE", "works"),
+        Ok(_) => (
+            "fusermount3 is missing".into(),
+            &["sudo apt-get install fuse3"],
+        ),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => (
+            "you may not open /dev/fuse".into(),
+            &["sudo chmod 666 /dev/fuse"],
+        ),
+        Err(error) => (
+            format!("/dev/fuse: {error}"),
+            &[
+                "sudo modprobe fuse",
+                "# or, for a container: --device /dev/fuse --cap-add SYS_ADMIN",
+            ],
+        ),
+    };
+    Finding::new(
+        Verdict::Problem,
+        "FUSE",
+        format!("{fact}, so `mount` cannot work"),
+        cure,
+    )
+}
+
+fn locked_memory() -> Finding {
+    const SUBJECT: &str = "locked memory";
+    let bytes = lockable();
+    let size = format_size(bytes as u64);
+    match bytes {
+        usize::MAX => Finding::good(SUBJECT, "unlimited"),
+        AMPLE_LOCKED_MEMORY.. => Finding::good(SUBJECT, size),
+        _ => Finding::new(
+            Verdict::Warning,
+            SUBJECT,
+            format!("{size}, which limits RDMA's buffers"),
+            &[
+                "sudo prlimit --memlock=unlimited --pid $$",
+                "# and for later logins:",
+                "echo \"$USER - memlock unlimited\" | sudo tee /etc/security/limits.d/farblock.conf",
+            ],
+        ),
+    }
+}
+
+fn rdma() -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for device in verbs::devices() {
+        match &device.ports {
+            Ok(ports) => findings.extend(ports.iter().map(|it| port(&device.name, it))),
+            Err(error) => {
+                let cure = "sudo chmod 666 /dev/infiniband/uverbs* /dev/infiniband/rdma_cm";
+                findings.push(rdma_warning(format!("{}: {error}", device.name), &[cure]));
+            }
+        }
+    }
+    if findings.is_empty() {
+        findings.push(no_device());
+    } else if !Path::new("/dev/infiniband/rdma_cm").exists() {
+        let fact = "the connection manager's driver is not loaded";
+        findings.push(rdma_warning(fact, &["sudo modprobe rdma_ucm"]));
+    }
+    findings
+}
+
+fn port(device: &str, port: &PortInfo) -> Finding {
+    let PortInfo {
+        number,
+        state,
+        link_layer,
+        ..
+    } = port;
+    let fact = format!("{device} port {number} ({link_layer}) is {state}");
+    let sysfs = Path::new("/sys/class/infiniband").join(device);
+    let interface = fs::read_to_string(sysfs.join(format!("ports/{number}/gid_attrs/ndevs/0")));
+    let interface = interface.ok().map(|name| name.trim().to_owned());
+    match interface {
+        Some(interface) if port.active => Finding::good("RDMA", format!("{fact} on {interface}")),
+        None if port.active => Finding::good("RDMA", fact),
+        _ if *link_layer == "InfiniBand" => {
+            let remark = "# check the cable; and if the fabric has no subnet manager:";
+            rdma_warning(fact, &[remark, "sudo apt-get install opensm"])
+        }
+        _ => {
+            let interface = interface.as_deref().unwrap_or("INTERFACE");
+            rdma_warning(
+                fact,
+                &[
+                    &format!("sudo ip link set {interface} up"),
+                    "# and check the cable",
+                ],
+            )
+        }
+    }
+}
+
+fn no_device() -> Finding {
+    let mut known = fs::read_dir("/sys/class/infiniband")
+        .into_iter()
+        .flatten()
+        .flatten();
+    if let Some(device) = known.next() {
+        return rdma_warning(
+            format!(
+                "Linux has {}, but libibverbs cannot use it",
+                device.file_name().display()
+            ),
+            &[
+                "sudo apt-get install rdma-core ibverbs-providers",
+                "sudo modprobe --all ib_uverbs rdma_ucm",
+                "# or, for a container: --device /dev/infiniband",
+            ],
+        );
+    }
+    let routes = fs::read_to_string("/proc/net/route").unwrap_or_default();
+    let interface = routes
+        .lines()
+        .nth(1)
+        .and_then(|route| route.split('\t').next());
+    rdma_warning(
+        "no device, so only tcp:// works",
+        &[
+            "# Soft-RoCE makes one of any Ethernet interface:",
+            "sudo apt-get install rdma-core ibverbs-providers",
+            "sudo modprobe --all rdma_rxe rdma_ucm",
+            &format!(
+                "sudo rdma link add rxe0 type rxe netdev {}",
+                interface.unwrap_or("INTERFACE")
+            ),
+        ],
+    )
+}
+
+fn rdma_warning(fact: impl Into<String>, cure: &[&str]) -> Finding {
+    Finding::new(Verdict::Warning, "RDMA", fact, cure)
+}

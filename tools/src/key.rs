@@ -1,0 +1,37 @@
+//! `farblock gen-key`: makes a DH-HMAC-CHAP secret.
+
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+use farblock_common::auth::Secret;
+
+use crate::failure::{Context, Failure, Outcome};
+use crate::output;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A new file to write it to, which only you can read. [default: standard output]
+    file: Option<PathBuf>,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let secret = Secret::generate().reveal();
+    let Some(path) = args.file else {
+        return output::print(secret.as_str());
+    };
+    let name = path.display();
+    let mut options = File::options();
+    let created = options.write(true).create_new(true).mode(0o600).open(&path);
+    match created {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(Failure::new(format_args!(
+            "{name} exists, and may hold a secret that is in use; remove it, or name another file"
+        ))),
+        _ => created
+            .and_then(|mut file| {
+                writeln!(file, "{}", secret.as_str()).and_then(|()| file.sync_all())
+            })
+            .context(format_args!("cannot write {name}")),
+    }
+}

@@ -1,0 +1,31 @@
+//! `farblock man`: writes the manual pages, from the definition of the command line.
+
+use std::path::Path;
+use std::{fs, io};
+
+use clap::{Command, CommandFactory};
+use clap_mangen::Man;
+
+use crate::cli::Cli;
+use crate::failure::{Context, Outcome};
+use crate::mount::helper::Helper;
+
+const SOURCE: &str = concat!("farblock ", env!("CARGO_PKG_VERSION"));
+
+pub fn run(directory: &Path) -> Outcome {
+    let mut root = Cli::command().disable_help_subcommand(true);
+    // This gives each subcommand its whole name, such as farblock-volume-add.
+    root.build();
+    write(&root, "1", directory)
+        .and_then(|()| write(&Helper::command(), "8", directory))
+        .context(format_args!("cannot write to {}", directory.display()))
+}
+
+fn write(command: &Command, section: &str, directory: &Path) -> io::Result<()> {
+    let shelf = directory.join(format!("man{section}"));
+    fs::create_dir_all(&shelf)?;
+    let page = Man::new(command.clone()).section(section).source(SOURCE);
+    page.generate_to(shelf)?;
+    let mut inner = command.get_subcommands();
+    inner.try_for_each(|command| write(command, section, directory))
+}

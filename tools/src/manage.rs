@@ -1,0 +1,125 @@
+//! `farblock volume` and `farblock reload`: change a running target through its control socket.
+
+use std::path::{self, PathBuf};
+
+use farblock_common::units::parse_size;
+
+use crate::control::{self, Kind};
+use crate::failure::{Failure, Outcome};
+use crate::output::{self, Inert};
+use crate::serve::args::{VolumeOptions, named_path};
+use crate::serve::service::Request;
+use crate::serve::values::NamedPath;
+
+#[derive(Debug, clap::Args)]
+pub struct Which {
+    /// The target's control socket, which `farblock status` shows. Needed where several run.
+    #[arg(long, global = true, value_name = "SOCKET")]
+    control: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(arg_required_else_help = false)]
+pub struct VolumeArgs {
+    #[command(subcommand)]
+    change: Change,
+
+    #[command(flatten)]
+    which: Which,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Change {
+    /// Serve one more image, until the target stops.
+    ///
+    /// Without options for hosts, it takes those that `farblock serve` was given.
+    Add {
+        /// A file or block device. Without a NAME, disk.img is the volume `disk`.
+        #[arg(value_name = "[NAME=]PATH", value_parser = named_path())]
+        volume: NamedPath,
+
+        #[command(flatten)]
+        options: Box<VolumeOptions>,
+    },
+    /// Stop serving a volume. Its image is kept.
+    Remove {
+        /// The volume.
+        name: String,
+
+        /// Do it although hosts are connected.
+        #[arg(long)]
+        force: bool,
+    },
+    /// Grow a volume, and tell its hosts.
+    Resize {
+        /// The volume.
+        name: String,
+
+        /// The new size. Without it, the size that the file or device has come to have.
+        #[arg(value_parser = parse_size)]
+        size: Option<u64>,
+    },
+    /// Acknowledge a failed sync, so that flushes succeed again.
+    ///
+    /// Writes from before the failure may be lost. Check the volume's contents.
+    Clear {
+        /// The volume.
+        name: String,
+    },
+}
+
+pub fn volume(args: VolumeArgs) -> Outcome {
+    let request = match args.change {
+        Change::Add {
+            mut volume,
+            mut options,
+        } => {
+            volume.path = path::absolute(&volume.path)?;
+            options.admission.make_paths_absolute()?;
+            Request::Add { volume, options }
+        }
+        Change::Remove { name, force } => Request::Remove { name, force },
+        Change::Resize { name, size } => Request::Resize { name, size },
+        Change::Clear { name } => Request::Clear { name },
+    };
+    args.which.tell(&request)
+}
+
+pub fn reload(which: Which) -> Outcome {
+    which.tell(&Request::Reload)
+}
+
+/// The control sockets of the user's targets.
+pub fn targets() -> Vec<PathBuf> {
+    let found = control::running(Kind::Target).into_iter();
+    // A socket that --control placed is found through a link.
+    let mut sockets: Vec<_> = found.filter_map(|path| path.canonicalize().ok()).collect();
+    sockets.sort();
+    sockets.dedup();
+    sockets
+}
+
+impl Which {
+    fn tell(self, request: &Request) -> Outcome {
+        let socket = self.control.map_or_else(only_target, Ok)?;
+        // Allocating or syncing an image takes as long as it takes.
+        let lines: Vec<String> = control::ask(&socket, request, None)?;
+        lines.iter().try_for_each(|line| output::print(Inert(line)))
+    }
+}
+
+fn only_target() -> Outcome<PathBuf> {
+    match &targets()[..] {
+        [only] => Ok(only.clone()),
+        [] => Err(Failure::new(
+            "no target of yours runs; start one with `farblock serve`, or use sudo for the service",
+        )),
+        several => {
+            let sockets: Vec<_> = several.iter().map(|it| it.display().to_string()).collect();
+            Err(Failure::new(format_args!(
+                "several targets run; choose one with --control {}",
+                sockets.join(" or ")
+            )))
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! The Prometheus endpoint of a target.
+
+mod http;
+mod text;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+
+use farblock_target::TargetStatus;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use crate::failure::{Context, Failure, Outcome};
+
+const BACKLOG: i32 = 64;
+
+/// Serves `/metrics` at `address`, which with `may_come_late` need not be this machine's yet.
+pub fn serve(
+    address: SocketAddr,
+    may_come_late: bool,
+    status: impl Fn() -> TargetStatus + Send + Sync + 'static,
+) -> Outcome {
+    let listener = listen(address, may_come_late).map_err(|error| {
+        Failure::new(format_args!(
+            "cannot serve metrics on {address}: {error}; choose another address or port"
+        ))
+    })?;
+    http::serve(listener, move || text::render(&status())).context("cannot serve metrics")
+}
+
+fn listen(address: SocketAddr, may_come_late: bool) -> io::Result<TcpListener> {
+    let family = match address {
+        SocketAddr::V4(_) => AddressFamily::INET,
+        SocketAddr::V6(_) => AddressFamily::INET6,
+    };
+    let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    // This option covers IPv6 too.
+    sockopt::set_ip_freebind(&socket, may_come_late)?;
+    net::bind(&socket, &address)?;
+    net::listen(&socket, BACKLOG)?;
+    Ok(socket.into())
+}

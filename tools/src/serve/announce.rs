@@ -1,0 +1,137 @@
+//! Tells the operator what is served, and how to mount it.
+
+use std::net::IpAddr;
+
+use farblock_common::units::format_size;
+use farblock_common::url::Url;
+use farblock_target::{
+    Backend, HostRule, ListenerStatus, OneSided, Policy, TargetStatus, VolumeStatus,
+};
+
+use crate::config::Config;
+use crate::output::{self, Inert};
+
+/// What `serve` prints once it listens.
+pub fn target(status: &TargetStatus) -> String {
+    let volumes = status.volumes.iter();
+    let mut lines: Vec<_> = volumes
+        .flat_map(|served| volume(served, &status.listeners))
+        .collect();
+    if lines.is_empty() {
+        let urls: Vec<_> = status.listeners.iter().map(listener).collect();
+        lines.push(format!("Listening on {}", urls.join(" and ")));
+        lines.push("There is no volume yet. `farblock volume add PATH` adds one.".into());
+    }
+    lines.join("\n")
+}
+
+pub fn volume(volume: &VolumeStatus, listeners: &[ListenerStatus]) -> Vec<String> {
+    let VolumeStatus { name, nqn, .. } = volume;
+    let mut lines = vec![
+        format!(
+            "Serving {} as {name}: {}",
+            Inert(volume.path.display()),
+            summary(volume)
+        ),
+        format!("  NQN    {nqn}"),
+    ];
+    // Hosts find a volume by the last part of its NQN.
+    let known_as = if nqn.short_name() == *name {
+        name
+    } else {
+        nqn.as_str()
+    };
+    for ListenerStatus { url, listening } in listeners {
+        let (url, listening) = (url.with_volume(known_as), *listening);
+        let command = format!("farblock mount {} DIR", dialable(&url));
+        lines.push(format!(
+            "  URL    {}",
+            listener(&ListenerStatus { url, listening })
+        ));
+        lines.push(format!("  Mount  {command}"));
+    }
+    lines
+}
+
+pub fn listener(ListenerStatus { url, listening }: &ListenerStatus) -> String {
+    let remark = if *listening {
+        ""
+    } else {
+        " (waiting for the address or its device)"
+    };
+    format!("{url}{remark}")
+}
+
+/// A volume's size and nature.
+pub fn summary(volume: &VolumeStatus) -> String {
+    let access = match (volume.read_only, volume.shared) {
+        (true, _) => "read-only",
+        (false, true) => "shared read-write",
+        (false, false) => "read-write",
+    };
+    let backend = match (volume.backend, volume.one_sided) {
+        (Backend::Uring, _) => "uring",
+        (Backend::Mmap, None) => "mmap",
+        (Backend::Mmap, Some(OneSided::Read)) => "mmap with one-sided reads",
+        (Backend::Mmap, Some(OneSided::Atomic)) => "mmap with one-sided reads and atomics",
+    };
+    let volatile = if volume.in_memory {
+        ", volatile (in memory, lost at a reboot)"
+    } else {
+        ""
+    };
+    let (size, block) = (format_size(volume.size), volume.block_size);
+    format!("{size} in {block}-byte blocks, {access}, {backend}{volatile}")
+}
+
+/// No other machine can dial a wildcard address, but it may know this one's name.
+fn dialable(url: &Url) -> Url {
+    let mut url = url.clone();
+    if url.host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified()) {
+        url.host = rustix::system::uname().nodename().to_string_lossy().into();
+    }
+    url
+}
+
+/// Who gets in, for the end of a sentence.
+pub fn admitted(policy: &Policy) -> String {
+    let describe = |host: &HostRule| {
+        let access = if host.read_only { " read-only" } else { "" };
+        let proof = match (&host.secret, &host.controller_secret) {
+            (None, _) => "",
+            (Some(_), None) => " with a secret",
+            (Some(_), Some(_)) => " with mutual secrets",
+        };
+        format!("{}{access}{proof}", host.nqn)
+    };
+    let mut hosts: Vec<_> = policy.hosts.iter().map(describe).collect();
+    if policy.any_host {
+        hosts.push("any host".into());
+    } else if policy.is_private() {
+        hosts.push("root and the target's user, on this machine".into());
+    }
+    hosts.join(", ")
+}
+
+/// What `serve --check` prints.
+pub fn plan(config: &Config) -> String {
+    let mut rows = Vec::new();
+    for url in &config.settings.listen {
+        rows.push(["listen".into(), url.to_string()]);
+    }
+    rows.extend(config.metrics.map(|at| ["metrics".into(), at.to_string()]));
+    for volume in &config.volumes {
+        let access = if volume.image.read_only {
+            "read-only"
+        } else {
+            "read-write"
+        };
+        let (name, path) = (&volume.name, volume.image.path.display());
+        let hosts = admitted(&volume.policy);
+        rows.push([
+            "volume".into(),
+            format!("{name}: {path}, {access}, for {hosts}"),
+        ]);
+    }
+    format!("{}\nNothing is wrong.", output::table(rows))
+}

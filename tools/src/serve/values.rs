@@ -1,0 +1,238 @@
+//! Reads the values that the command line and the configuration file have in common.
+
+use std::ffi::{OsStr, OsString};
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::num::NonZeroUsize;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use clap::ValueEnum;
+use farblock_common::auth::Secret;
+use farblock_common::nqn::Nqn;
+use farblock_common::units::parse_size;
+use farblock_common::url::Url;
+use farblock_common::wire::BlockSize;
+use farblock_target::{Backend, OneSided};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+const LONGEST_NAME: usize = 64;
+const READABLE_BY_ALL: u32 = 0o004;
+
+pub const ONE_SECRET_FOR_BOTH: &str =
+    "the target's secret must differ from the host's; make another with `farblock gen-key`";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+pub enum BackendChoice {
+    /// mmap for a fully allocated file in memory, and otherwise uring.
+    Auto,
+    /// Through a pool of buffers and io_uring.
+    Uring,
+    /// To and from the file's own pages. A writable image must be in memory.
+    Mmap,
+}
+
+impl BackendChoice {
+    pub fn chosen(self) -> Option<Backend> {
+        match self {
+            Self::Auto => None,
+            Self::Uring => Some(Backend::Uring),
+            Self::Mmap => Some(Backend::Mmap),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+pub enum OneSidedChoice {
+    /// Hosts read the volume's memory themselves.
+    Read,
+    /// They also run atomics on it.
+    Atomic,
+}
+
+impl From<OneSidedChoice> for OneSided {
+    fn from(choice: OneSidedChoice) -> Self {
+        match choice {
+            OneSidedChoice::Read => Self::Read,
+            OneSidedChoice::Atomic => Self::Atomic,
+        }
+    }
+}
+
+/// One of an enumeration's words, in either case.
+pub fn choice<T: ValueEnum>(text: &str) -> Result<T, String> {
+    T::from_str(&text.trim().replace('_', "-"), true).map_err(|_| {
+        let values = T::value_variants().iter().filter_map(T::to_possible_value);
+        let names: Vec<_> = values.map(|value| value.get_name().to_owned()).collect();
+        format!("{text:?} is none of {}", names.join(", "))
+    })
+}
+
+/// `[NAME=]PATH`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NamedPath {
+    pub name: String,
+    pub path: PathBuf,
+}
+
+impl NamedPath {
+    pub fn parse(word: OsString) -> Result<Self, String> {
+        let bytes = word.as_bytes();
+        let (name, path) = match bytes.iter().position(|byte| b"=/".contains(byte)) {
+            Some(at) if bytes[at] == b'=' => {
+                let name = name(&String::from_utf8_lossy(&bytes[..at]))?;
+                (name, OsStr::from_bytes(&bytes[at + 1..]))
+            }
+            _ => (name_of(Path::new(&word)), word.as_os_str()),
+        };
+        match path.to_str() {
+            None => Err("the path is not UTF-8; rename the image, or link to it".into()),
+            Some("") => Err("the path is empty; name a file or a block device".into()),
+            Some(url) if url.contains("://") => Err("this is a URL; put --listen before it".into()),
+            Some(path) => Ok(Self {
+                name,
+                path: path.into(),
+            }),
+        }
+    }
+}
+
+/// A name ends up in URLs, NQNs and file names, and on command lines without quotes.
+fn suits_name(c: char) -> bool {
+    c.is_alphanumeric() || "._-+".contains(c)
+}
+
+/// A volume's name.
+pub fn name(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    let starts_well = !text.starts_with(['.', '-']) && !text.starts_with("nqn.");
+    if (1..=LONGEST_NAME).contains(&text.len()) && starts_well && text.chars().all(suits_name) {
+        return Ok(text.into());
+    }
+    Err(format!(
+        "{text:?} cannot name a volume; use up to {LONGEST_NAME} letters, digits and ._-+, \
+         with no dot, dash or \"nqn.\" in front"
+    ))
+}
+
+/// The name of a volume that was given none: `disk` for `disk.img`.
+pub fn name_of(path: &Path) -> String {
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    let mut stem = stem
+        .trim_start_matches(['.', '-'])
+        .replace(|c| !suits_name(c), "_");
+    while stem.len() > LONGEST_NAME {
+        stem.pop();
+    }
+    name(&stem).unwrap_or_else(|_| "volume".into())
+}
+
+/// A URL to listen on.
+pub fn listener(text: &str) -> Result<Url, String> {
+    match text.parse::<Url>().map_err(|error| error.to_string())? {
+        Url {
+            volume: Some(volume),
+            ..
+        } => Err(format!(
+            "a listener serves every volume; leave /{volume} out"
+        )),
+        url => Ok(url),
+    }
+}
+
+/// `[HOST:]PORT`, perhaps as the URL that Prometheus would be given.
+pub fn metrics_address(text: &str) -> Result<SocketAddr, String> {
+    let plain = text.trim().trim_start_matches("http://");
+    let plain = plain.trim_end_matches("/metrics").trim_end_matches('/');
+    let address = match plain.parse::<u16>() {
+        Ok(port) => Some((Ipv4Addr::LOCALHOST, port).into()),
+        Err(_) => plain.to_socket_addrs().ok().and_then(|mut all| all.next()),
+    };
+    address.ok_or_else(|| format!("{text:?} is no address and port; write one like 127.0.0.1:9420"))
+}
+
+/// The NQN of a host or a volume.
+pub fn nqn(text: &str) -> Result<Nqn, String> {
+    let nqn = text.parse::<Nqn>().map_err(|error| error.to_string())?;
+    if nqn.is_qualified() && !nqn.as_str().contains([',', ' ']) {
+        return Ok(nqn);
+    }
+    Err(format!(
+        "{text:?} is not one NQN, such as nqn.2026-12.com.example:name; \
+         `farblock hostnqn` prints a host's"
+    ))
+}
+
+pub fn block_size(text: &str) -> Result<BlockSize, String> {
+    match parse_size(text) {
+        Ok(512) => Ok(BlockSize::B512),
+        Ok(4096) => Ok(BlockSize::B4096),
+        _ => Err("a block has 512 or 4096 bytes".into()),
+    }
+}
+
+pub fn uuid(text: &str) -> Result<Uuid, String> {
+    let uuid = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|uuid: &Uuid| !uuid.is_nil());
+    uuid.ok_or_else(|| format!("{text:?} is no usable UUID; `uuidgen` makes one"))
+}
+
+pub fn threads(text: &str) -> Result<NonZeroUsize, String> {
+    const MOST: usize = 1024;
+    let count = text.trim().parse().ok();
+    count
+        .filter(|count: &NonZeroUsize| count.get() <= MOST)
+        .ok_or_else(|| format!("give a number from 1 to {MOST}"))
+}
+
+pub fn tos(text: &str) -> Result<u8, String> {
+    let value = match text.trim().strip_prefix("0x") {
+        Some(hex) => u8::from_str_radix(hex, 16),
+        None => text.trim().parse(),
+    };
+    value.map_err(|_| "give a number from 0 to 255".into())
+}
+
+/// The secret in a file.
+pub fn secret(path: &Path) -> std::io::Result<Secret> {
+    let secret = Secret::read(path)?;
+    if path.metadata()?.mode() & READABLE_BY_ALL != 0 {
+        tracing::warn!(file = %path.display(), "every user can read this secret; `chmod 600` it");
+    }
+    Ok(secret)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_volume_is_named_by_its_user_or_after_its_image() {
+        for (word, name, path) in [
+            ("disk.img", "disk", "disk.img"),
+            ("db=/dev/vg/a=b", "db", "/dev/vg/a=b"),
+            ("./a=b.raw", "a_b", "./a=b.raw"),
+            ("my disk: é.tar.img", "my_disk__é.tar", "my disk: é.tar.img"),
+            (".hidden", "hidden", ".hidden"),
+            ("..", "volume", ".."),
+        ] {
+            let (name, path) = (name.into(), path.into());
+            assert_eq!(NamedPath::parse(word.into()), Ok(NamedPath { name, path }));
+        }
+        for word in ["=a", "a=", "a:b=c", "nqn.x=a", "tcp://host"] {
+            assert!(NamedPath::parse(word.into()).is_err(), "{word}");
+        }
+    }
+
+    #[test]
+    fn metrics_stay_on_loopback_unless_an_address_is_given() {
+        for text in ["9420", "127.0.0.1:9420", "http://127.0.0.1:9420/metrics"] {
+            assert_eq!(metrics_address(text).unwrap().to_string(), "127.0.0.1:9420");
+        }
+        assert!(metrics_address("127.0.0.1").is_err());
+    }
+}

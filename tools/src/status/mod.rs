@@ -1,0 +1,95 @@
+//! `farblock status`: what the user's targets and mounts are doing.
+
+mod target;
+
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::control::{self, Kind, PROMPTLY};
+use crate::failure::Outcome;
+use crate::mount::status::{self as mount, MountStatus};
+use crate::serve::service::{Report, Request};
+use crate::{manage, output};
+
+/// How long a target is watched to find its rates.
+const WATCH: Duration = Duration::from_millis(250);
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A mount point. Without it or --control, all your targets and mounts are shown.
+    #[arg(value_name = "DIR", conflicts_with = "control")]
+    directory: Option<PathBuf>,
+
+    /// A target's control socket.
+    #[arg(long, value_name = "SOCKET")]
+    control: Option<PathBuf>,
+
+    /// Print JSON, with every counter.
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Everything {
+    targets: Vec<Report>,
+    mounts: Vec<MountStatus>,
+}
+
+pub fn run(args: Args) -> Outcome {
+    match (args.directory, args.control, args.json) {
+        (Some(directory), _, true) => output::print_json(&mount::find(&directory)?),
+        (Some(directory), _, false) => output::print(mount::render(&mount::find(&directory)?)),
+        (None, Some(socket), true) => output::print_json(&ask(&socket)?),
+        (None, Some(socket), false) => output::print(watch(&ask(&socket)?)),
+        (None, None, json) => list(json),
+    }
+}
+
+/// Shows all that answer, and then fails if one did not.
+fn list(json: bool) -> Outcome {
+    let mut outcome = Ok(());
+    let all = Everything {
+        targets: ask_each(&manage::targets(), ask, &mut outcome),
+        mounts: ask_each(&control::running(Kind::Mount), mount::of, &mut outcome),
+    };
+    if json {
+        return output::print_json(&all).and(outcome);
+    }
+    let targets = all.targets.iter().map(watch);
+    let blocks: Vec<_> = targets
+        .chain(all.mounts.iter().map(mount::render))
+        .collect();
+    if blocks.is_empty() {
+        return outcome.and_then(|()| output::print("No target or mount of yours is running."));
+    }
+    output::print(blocks.join("\n\n")).and(outcome)
+}
+
+fn ask_each<T>(sockets: &[PathBuf], ask: fn(&Path) -> Outcome<T>, outcome: &mut Outcome) -> Vec<T> {
+    let mut answers = Vec::new();
+    for socket in sockets {
+        match ask(socket) {
+            Ok(answer) => answers.push(answer),
+            // One that has ended since it was found is simply not running.
+            Err(_) if !socket.exists() => {}
+            Err(failure) => *outcome = Err(failure),
+        }
+    }
+    answers
+}
+
+fn ask(socket: &Path) -> Outcome<Report> {
+    control::ask(socket, &Request::Status, Some(PROMPTLY))
+}
+
+/// A target as text. One with connections is asked again, for its rates.
+fn watch(first: &Report) -> String {
+    let second = (first.target.connections > 0).then(|| {
+        thread::sleep(WATCH);
+        ask(&first.control).ok()
+    });
+    target::render(second.flatten().as_ref().unwrap_or(first), first)
+}

@@ -1,0 +1,140 @@
+//! A target's status as text.
+
+use std::time::Duration;
+
+use farblock_common::counters::Counters;
+use farblock_common::units::{format_duration, format_size};
+use farblock_target::{HostStatus, Tally, Trouble, VolumeStatus};
+
+use crate::output;
+use crate::serve::announce;
+use crate::serve::service::Report;
+
+type Row = (&'static str, String);
+
+/// Rates are those between `earlier` and `now`.
+pub fn render(now: &Report, earlier: &Report) -> String {
+    let uptime = format_duration(Duration::from_secs(seconds(now.uptime_s).as_secs()));
+    let (pid, version, threads) = (now.pid, &now.version, now.target.threads);
+    let mut rows = vec![
+        (
+            "target",
+            format!("process {pid}, version {version}, up {uptime}"),
+        ),
+        ("  threads", threads.to_string()),
+        ("  control", now.control.display().to_string()),
+    ];
+    rows.extend(
+        now.config
+            .iter()
+            .map(|file| ("  config", file.display().to_string())),
+    );
+    let listeners = now.target.listeners.iter();
+    rows.extend(listeners.map(|listener| ("  listen", announce::listener(listener))));
+
+    let interval = seconds(now.uptime_s - earlier.uptime_s);
+    for served in &now.target.volumes {
+        let before = earlier
+            .target
+            .volumes
+            .iter()
+            .find(|it| it.name == served.name);
+        rows.extend(volume(served, before.unwrap_or(served), interval));
+    }
+    output::table(rows.into_iter().map(|(name, value)| [name.into(), value]))
+}
+
+fn seconds(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or_default()
+}
+
+fn volume(now: &VolumeStatus, before: &VolumeStatus, interval: Duration) -> Vec<Row> {
+    let (name, counters) = (&now.name, &now.work.counters);
+    let mut rows = vec![("volume", format!("{name}: {}", announce::summary(now)))];
+    rows.extend(
+        now.trouble
+            .map(|trouble| ("  TROUBLE", advice(trouble, name))),
+    );
+    let moved = |count, bytes| format!("{count}, {}", format_size(bytes));
+    let under = |percent| {
+        now.work
+            .latency
+            .percentile(percent)
+            .map_or("-".into(), format_duration)
+    };
+    let Counters {
+        errors,
+        checksum_errors,
+        ..
+    } = counters;
+    rows.extend([
+        ("  image", now.path.display().to_string()),
+        ("  nqn", now.nqn.to_string()),
+        ("  uuid", now.uuid.to_string()),
+        ("  now", rate(&now.work, &before.work, interval)),
+        ("  reads", moved(counters.reads, counters.bytes_read)),
+        ("  writes", moved(counters.writes, counters.bytes_written)),
+        ("  flushes", counters.flushes.to_string()),
+        (
+            "  latency",
+            format!("p50 under {}, p99 under {}", under(50), under(99)),
+        ),
+        (
+            "  errors",
+            format!("{errors}, and {checksum_errors} damaged payloads"),
+        ),
+        ("  reconnects", counters.reconnects.to_string()),
+    ]);
+    for connected in &now.hosts {
+        let earlier = before
+            .hosts
+            .iter()
+            .find(|it| it.controller == connected.controller);
+        let rate = rate(
+            &connected.work,
+            &earlier.unwrap_or(connected).work,
+            interval,
+        );
+        rows.push(("  host", connected.nqn.to_string()));
+        rows.push(("    link", link(connected)));
+        rows.push(("    now", rate));
+    }
+    rows
+}
+
+fn advice(trouble: Trouble, name: &str) -> String {
+    match trouble {
+        Trouble::FailedSync => format!(
+            "a sync failed, so flushes fail; check the disk and the data, \
+             then run `farblock volume clear {name}`"
+        ),
+        Trouble::Truncated => {
+            "the image was cut short, so all I/O fails; remove the volume, and add it again".into()
+        }
+    }
+}
+
+fn link(host: &HostStatus) -> String {
+    let facts = [
+        Some(format!("{} from {}", host.transport, host.address)),
+        Some(format!("I/O queues: {}", host.io_queues)),
+        host.read_only.then(|| "read-only".into()),
+        host.authenticated.then(|| "authenticated".into()),
+        (!host.extensions.is_empty()).then(|| format!("extensions: {}", host.extensions.join(" "))),
+    ];
+    facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn rate(now: &Tally, before: &Tally, interval: Duration) -> String {
+    let done = now.counters.since(&before.counters);
+    let per_second = |count: u64| {
+        let rate = (u128::from(count) * 1_000_000).checked_div(interval.as_micros());
+        rate.and_then(|rate| rate.try_into().ok()).unwrap_or(0)
+    };
+    format!(
+        "{} IOPS, reading {}/s, writing {}/s",
+        per_second(done.reads + done.writes),
+        format_size(per_second(done.bytes_read)),
+        format_size(per_second(done.bytes_written)),
+    )
+}
