@@ -1,5 +1,7 @@
 //! DH-HMAC-CHAP's messages, and both roles with someone in the middle.
 
+use std::ops::RangeInclusive;
+
 use super::{assert_inert, take};
 use crate::auth::message::{self, Message};
 use crate::auth::{Authenticator, Outcome, Secret, Step, Supplicant};
@@ -12,6 +14,8 @@ const SECRETS: [&str; 2] = [
 ];
 /// SHA-256 without a Diffie-Hellman group, whose arithmetic would take all the time.
 const QUICK: ([u8; 1], [u8; 1]) = ([1], [0]);
+/// Those above 2048 bits, which run the same code for up to a second.
+const SLOW_GROUPS: RangeInclusive<u8> = 2..=5;
 
 /// Reads `input` as a message, and then as changes to the messages of a transaction. No change
 /// may make a role accept a peer that has the wrong secret.
@@ -75,5 +79,11 @@ fn tamper(message: &mut Vec<u8>, input: &mut &[u8]) {
         if let Some(byte) = message.get_mut(usize::from(at)) {
             *byte ^= bits;
         }
+    }
+    let is_slow = |group: &u8| SLOW_GROUPS.contains(group);
+    match Message::decode(message) {
+        Ok(Message::Negotiate { groups, .. }) if groups.iter().any(is_slow) => message.clear(),
+        Ok(Message::Challenge { group, .. }) if is_slow(&group) => message.clear(),
+        _ => {}
     }
 }
