@@ -198,6 +198,13 @@ impl Leases {
         }
     }
 
+    /// Whether all these bytes are leased.
+    pub(super) fn cover(&self, bytes: Range<usize>) -> bool {
+        let word = WORD as usize;
+        (bytes.start / PAGE..bytes.end.div_ceil(PAGE))
+            .all(|page| self.taken[page / word].load(Relaxed) >> (page % word) & 1 == 1)
+    }
+
     pub(super) fn is_sole(&self, lease: Lease) -> bool {
         self.holders[lease.first as usize].load(Acquire) == 1
     }

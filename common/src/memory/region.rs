@@ -148,6 +148,19 @@ impl Region {
         Span::new(self.clone(), range, None)
     }
 
+    /// Its virtual address, which is how an RDMA peer names it.
+    pub fn address(&self) -> u64 {
+        self.as_ptr().addr() as u64
+    }
+
+    /// Part of the region as a device that has it registered sees it, without a claim on any lease.
+    /// It is for devices in software. `None` if a page of it is a pool's, and is not leased.
+    pub fn reach(&self, range: Range<usize>) -> Option<Span> {
+        let span = Span::new(self.clone(), range.clone(), None);
+        let leased = self.leases().is_none_or(|leases| leases.cover(range));
+        leased.then_some(span)
+    }
+
     pub(super) fn leases(&self) -> Option<&Leases> {
         self.mapping().leases.as_ref()
     }

@@ -1,0 +1,144 @@
+//! What can go wrong, and which errors each fault entitles a host to see.
+
+use std::time::Duration;
+
+use farblock_initiator::Error;
+
+use crate::host::Host;
+use crate::run::Run;
+use crate::scenario::{HostPlan, SIZE, STRIPE, pick};
+use crate::workload::Action;
+use crate::world::{self, DiskFault, World};
+
+/// Longer than any keep-alive time here, and than the time to connect.
+const LONG: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// A TCP reset, or a queue pair's error.
+    BreakConnection,
+    DelayConnection,
+    SeverConnection,
+    CutCable,
+    Noise,
+    KillTarget,
+    StopTarget,
+    FreezeTarget,
+    PullPlug,
+    KillHost,
+    FreezeHost,
+    Cancel,
+    SlowWrite,
+    DiskError,
+    DiskFull,
+    FailedSync,
+    Grow,
+}
+
+impl Fault {
+    /// Those that matter most come more than once.
+    pub fn random(world: &mut World) -> Self {
+        use Fault::*;
+        #[rustfmt::skip]
+        let all = [
+            BreakConnection, BreakConnection, BreakConnection, DelayConnection, DelayConnection,
+            SeverConnection, CutCable, CutCable, Noise, Noise, KillTarget, KillTarget, StopTarget,
+            FreezeTarget, PullPlug, PullPlug, KillHost, FreezeHost, Cancel, Cancel, SlowWrite,
+            SlowWrite, SlowWrite, DiskError, DiskFull, FailedSync, Grow,
+        ];
+        pick(&mut world.rng, all)
+    }
+}
+
+/// The faults so far.
+#[derive(Default)]
+pub struct History {
+    /// Whether any of them could cost time or a connection.
+    pub disturbed: bool,
+    faults: Vec<Fault>,
+}
+
+impl History {
+    /// Fails the run unless something that has happened explains this error.
+    pub fn excuse(&self, error: Error, action: &Action, plan: &HostPlan) {
+        let had = |fault| self.faults.contains(&fault);
+        let excused = match (error, action) {
+            (Error::Disconnected, _) => self.disturbed && plan.loss_timeout.is_some(),
+            (Error::OutcomeUnknown | Error::Unsupported, Action::Add) => self.disturbed,
+            (Error::WritesLost, Action::Flush) => had(Fault::PullPlug) || had(Fault::FailedSync),
+            (Error::Target(_), Action::Flush) => had(Fault::FailedSync),
+            (Error::Target(_), Action::Write { fua: true, .. }) if had(Fault::FailedSync) => true,
+            (Error::Target(_), _) => had(Fault::DiskError),
+            (Error::NoSpace, _) => had(Fault::DiskFull),
+            (Error::Damaged, _) => had(Fault::Noise),
+            _ => false,
+        };
+        assert!(
+            excused,
+            "{action:?} failed without cause: {error} (after {:?})",
+            self.faults
+        );
+    }
+}
+
+impl Run {
+    /// Whether the promises hold under this fault, as the scenario is.
+    fn allows(&self, fault: Fault, host: &Host) -> bool {
+        let on_disk = !self.scenario.target.mapped;
+        match fault {
+            Fault::Noise => host.plan.checksums,
+            // A volume in memory promises nothing past its machine's end.
+            Fault::PullPlug | Fault::DiskError | Fault::DiskFull | Fault::FailedSync => on_disk,
+            // Without the fence, a host can only hope that its keep-alive time outlasts the disk.
+            Fault::SlowWrite => on_disk && self.hosts.iter().all(|host| host.plan.extensions),
+            // A dead host's late write of a partial block would bring back its old neighbours.
+            Fault::KillHost => !self.scenario.unaligned,
+            _ => true,
+        }
+    }
+
+    pub fn inject(&mut self, fault: Fault) {
+        let (host, time, coin) = world::with(|world| {
+            let host = world.rng.usize(..self.hosts.len());
+            (host, world.up_to(LONG), world.rng.bool())
+        });
+        if !self.allows(fault, &self.hosts[host]) {
+            return;
+        }
+        tracing::debug!("fault: {fault:?}, host {}, {time:?}, {coin}", host + 1);
+        self.history.faults.push(fault);
+        self.history.disturbed |= !matches!(fault, Fault::DiskError | Fault::DiskFull);
+        let (host, until) = (&mut self.hosts[host], world::now() + time);
+        let on_disk = |fault| world::with(|world| world.disk.faults.push(fault));
+        match fault {
+            Fault::BreakConnection => world::with(World::break_connection),
+            Fault::DelayConnection => world::with(|world| world.delay_connection(time)),
+            Fault::SeverConnection => world::with(World::sever_connection),
+            Fault::CutCable => world::with(|world| world.cut_cable(host.machine, time)),
+            Fault::Noise => world::with(|world| world.add_noise(host.machine)),
+            Fault::KillTarget => self.kill_target(until),
+            Fault::StopTarget => {
+                self.target.iter().for_each(|target| target.stop());
+                self.restart_at = until;
+            }
+            Fault::FreezeTarget => {
+                (self.target.iter_mut()).for_each(|target| target.freeze_until(until, coin));
+            }
+            Fault::PullPlug => {
+                world::with(|world| world.pull_plug(time));
+                self.kill_target(until);
+            }
+            Fault::KillHost => host.kill(&mut self.model, time),
+            Fault::FreezeHost => host.freeze_until(until),
+            Fault::Cancel => host.cancel(),
+            Fault::SlowWrite => on_disk(DiskFault::Slow(time)),
+            Fault::DiskError => on_disk(DiskFault::Error),
+            Fault::DiskFull => on_disk(DiskFault::Full),
+            Fault::FailedSync => on_disk(DiskFault::FailedSync),
+            Fault::Grow => {
+                world::with(|world| world.disk.grow(SIZE + STRIPE));
+                self.target.iter().for_each(|target| target.grow());
+            }
+        }
+    }
+}

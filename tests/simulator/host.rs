@@ -1,0 +1,320 @@
+//! An application on the production initiator, which tells the model all that it asks and is told.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use farblock_common::nqn::Nqn;
+use farblock_common::url::Url;
+use farblock_initiator::{Completion, Error, Options, Request, Session, State, embed};
+
+use crate::faults::History;
+use crate::model::{self, Content, Model, Moment, Writer};
+use crate::scenario::{HostPlan, KIB};
+use crate::target::VOLUME;
+use crate::thread::Thread;
+use crate::workload::{Action, Workload};
+use crate::world::{self, FakeRing, Machine, Time, World};
+
+const BUFFER_MEMORY: usize = 1024 * KIB;
+
+pub struct Host {
+    pub machine: Machine,
+    pub plan: HostPlan,
+    /// How many requests it has yet to make.
+    pub left: u32,
+    workload: Workload,
+    process: Option<Process>,
+    /// When it next makes a request, or starts a session.
+    resting_until: Time,
+}
+
+struct Process {
+    writer: Writer,
+    thread: Thread,
+    session: Session,
+    outstanding: BTreeMap<Moment, Action>,
+    cancelled: Vec<Moment>,
+    /// When it began to close.
+    closing: Option<Moment>,
+    atomics: bool,
+}
+
+impl Host {
+    pub fn new(machine: Machine, plan: HostPlan, workload: Workload) -> Self {
+        Self {
+            machine,
+            plan,
+            left: plan.requests,
+            workload,
+            process: None,
+            resting_until: Time::ZERO,
+        }
+    }
+
+    pub fn due(&self, world: &World) -> Option<Time> {
+        match &self.process {
+            Some(process) => Some(process.thread.due(world)),
+            None => (self.left > 0).then_some(self.resting_until),
+        }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.left == 0 && self.process.is_none()
+    }
+
+    /// The oldest request that it waits for.
+    pub fn awaited(&self) -> Option<(&Moment, &Action)> {
+        self.process.as_ref()?.outstanding.first_key_value()
+    }
+
+    pub fn describe(&self) -> String {
+        let status = (self.process.as_ref()).map(|process| process.session.monitor().status());
+        let status = status.map(|status| (status.state, status.last_error));
+        format!("{:?} {status:?} awaits {:?}", self.machine, self.awaited())
+    }
+
+    pub fn run(&mut self, model: &mut Model, history: &History) {
+        let Some(process) = &mut self.process else {
+            if self.left > 0 && world::now() >= self.resting_until {
+                self.process = Some(self.start(model));
+            }
+            return;
+        };
+        if !process.thread.run(&mut process.session) {
+            return;
+        }
+        model.count_losses(world::with(|world| world.disk.losses));
+        while let Some(completion) = process.session.completion() {
+            process.complete(completion, &self.plan, model, history);
+        }
+        match process.session.state() {
+            State::Connecting => {}
+            State::Closed => self.finish(model, history),
+            _ => self.work(model),
+        }
+    }
+
+    /// As SIGKILL does. It starts again after `pause`.
+    pub fn kill(&mut self, model: &mut Model, pause: Duration) {
+        if let Some(process) = self.process.take() {
+            model.abandon(process.writer);
+            process.count();
+            self.resting_until = world::now() + pause;
+        }
+    }
+
+    pub fn freeze_until(&mut self, time: Time) {
+        if let Some(process) = &mut self.process {
+            process.thread.freeze_until(time);
+        }
+    }
+
+    /// Gives up a request, as when its caller is interrupted.
+    pub fn cancel(&mut self) {
+        if let Some(process) = &mut self.process
+            && let Some(&name) = world::with(|world| world.rng.choice(process.outstanding.keys()))
+        {
+            process.session.cancel(name.0);
+            process.cancelled.push(name);
+            process.thread.wake_at(Time::ZERO);
+        }
+    }
+
+    fn start(&self, model: &mut Model) -> Process {
+        let plan = &self.plan;
+        let name = format!("nqn.2026-12.io.farblock:host{}", self.machine.0);
+        let mut options = Options::default();
+        options.host_nqn = Some(Nqn::new(&name).expect("a valid name"));
+        (options.io_queues, options.queue_size) = (plan.io_queues, plan.queue_size);
+        (options.keep_alive, options.loss_timeout) = (plan.keep_alive, plan.loss_timeout);
+        (options.checksums, options.extensions) = (plan.checksums, plan.extensions);
+        options.buffer_memory = BUFFER_MEMORY;
+
+        // Without the volume's name, it asks the discovery service first.
+        let (seed, discover) = world::with(|world| (world.rng.u64(..), world.one_in(8)));
+        let mut url = Url::new(plan.transport, Machine::TARGET.address());
+        url.volume = (!discover).then(|| VOLUME.into());
+        let ring = FakeRing::new();
+        let thread = Thread::new(&ring);
+        let session = embed::start(Box::new(ring), Box::new(self.machine), &url, &options, seed);
+        Process {
+            writer: model.moment(),
+            thread,
+            session: session.expect("valid options"),
+            outstanding: BTreeMap::new(),
+            cancelled: Vec::new(),
+            closing: None,
+            atomics: false,
+        }
+    }
+
+    fn work(&mut self, model: &mut Model) {
+        let process = self.process.as_mut().expect("it runs");
+        if self.left == self.plan.requests {
+            process.atomics = process.session.monitor().status().paths.atomics;
+        }
+        while self.left > 0 && process.outstanding.len() < self.plan.depth {
+            if world::now() < self.resting_until {
+                return process.thread.wake_at(self.resting_until);
+            }
+            let size = process.session.namespaces()[0].size.try_into();
+            let size = size.expect("a small volume");
+            // Requests fail at once while the target is given up for lost.
+            let lost = process.session.state() == State::Failed;
+            let action = world::with(|world| {
+                self.resting_until = world.now + rest(world, lost);
+                self.workload.next(size, process.atomics, &mut world.rng)
+            });
+            if !process.submit(action, model) {
+                self.resting_until = world::now() + Duration::from_millis(1);
+                continue;
+            }
+            self.left -= 1;
+        }
+        if self.left == 0 && process.outstanding.is_empty() && process.closing.is_none() {
+            process.closing = Some(model.moment());
+            embed::begin_close(&mut process.session);
+            process.thread.wake_at(Time::ZERO);
+        }
+    }
+
+    fn finish(&mut self, model: &mut Model, history: &History) {
+        let process = self.process.take().expect("it runs");
+        if let Some(error) = embed::failure(&process.session) {
+            assert!(history.disturbed, "a host could not connect: {error}");
+            self.resting_until = world::now() + Duration::from_secs(1);
+            return;
+        }
+        let closing = process.closing.expect("a session closed by itself");
+        match embed::close_result(&process.session) {
+            Ok(()) => process.flushed(closing, &self.plan, model),
+            Err(error) => history.excuse(error, &Action::Flush, &self.plan),
+        }
+        let buffers = process.session.buffers();
+        let kept = buffers.capacity() - buffers.available();
+        assert!(kept == 0, "a closed session kept {kept} bytes of buffers");
+        process.count();
+    }
+}
+
+/// Most requests follow one another at once, but threads must fall asleep, and hosts idle too.
+fn rest(world: &mut World, lost: bool) -> Duration {
+    match world.rng.u16(..400) {
+        _ if lost => world.up_to(Duration::from_secs(2)),
+        0 => world.up_to(Duration::from_secs(12)),
+        1..60 => world.up_to(Duration::from_millis(2)),
+        _ => Duration::ZERO,
+    }
+}
+
+impl Process {
+    /// False if there is no buffer for it.
+    fn submit(&mut self, action: Action, model: &mut Model) -> bool {
+        let name = model.moment();
+        let Some(request) = self.request(name, &action) else {
+            return false;
+        };
+        tracing::debug!("request {}: {action:?}", name.0);
+        let mut begin = |range: &Range<_>, content| {
+            model.begin(name, self.writer, range.clone(), content);
+        };
+        match &action {
+            Action::Write { range, .. } => begin(range, Content::Pattern),
+            Action::Zero { range, .. } => begin(range, Content::Zeros),
+            Action::Discard(range) => begin(range, Content::Discarded),
+            Action::Add => model.begin_addition(),
+            Action::Read(_) | Action::Flush => {}
+        }
+        self.session.submit(name.0, request);
+        self.outstanding.insert(name, action);
+        self.thread.wake_at(Time::ZERO);
+        true
+    }
+
+    fn request(&self, name: Moment, action: &Action) -> Option<Request> {
+        let buffers = self.session.buffers();
+        Some(match *action {
+            Action::Read(ref range) => {
+                let mut buffer = buffers.take(range.len())?;
+                buffer.fill(0xEE);
+                let offset = range.start as u64;
+                Request::Read { offset, buffer }
+            }
+            Action::Write { ref range, fua } => {
+                let mut buffer = buffers.take(range.len())?;
+                model::fill(name, range.start, &mut buffer);
+                let offset = range.start as u64;
+                Request::Write {
+                    offset,
+                    buffer,
+                    fua,
+                }
+            }
+            Action::Zero {
+                ref range,
+                deallocate,
+            } => Request::WriteZeroes {
+                offset: range.start as u64,
+                length: range.len() as u64,
+                deallocate,
+            },
+            Action::Discard(ref range) => Request::Discard {
+                offset: range.start as u64,
+                length: range.len() as u64,
+            },
+            Action::Flush => Request::Flush,
+            Action::Add => Request::FetchAndAdd {
+                offset: 0,
+                addend: 1,
+            },
+        })
+    }
+
+    fn complete(
+        &mut self,
+        done: Completion,
+        plan: &HostPlan,
+        model: &mut Model,
+        history: &History,
+    ) {
+        let name = Moment(done.tag);
+        tracing::debug!("request {}: {:?}", name.0, done.result);
+        let action = self.outstanding.remove(&name);
+        match (action.expect("a request completed twice"), done.result) {
+            (Action::Read(range), Ok(_)) => {
+                let buffer = done.buffer.expect("a success returns its buffer");
+                assert_eq!(buffer.len(), range.len());
+                model.check(&format!("read {}", name.0), name, range.start, &buffer);
+            }
+            (Action::Write { fua, .. }, Ok(_)) => model.succeed(name, fua),
+            (Action::Zero { .. } | Action::Discard(_), Ok(_)) => model.succeed(name, false),
+            (Action::Flush, Ok(_)) => self.flushed(name, plan, model),
+            (Action::Add, Ok(count)) => model.added(count),
+            (_, Err(Error::Cancelled)) if self.cancelled.contains(&name) => {}
+            (action, Err(error)) => {
+                history.excuse(error, &action, plan);
+                if let (Action::Flush, Error::WritesLost | Error::Target(_)) = (action, error) {
+                    model.write_off(self.writer);
+                }
+            }
+        }
+    }
+
+    fn flushed(&self, flush: Moment, plan: &HostPlan, model: &mut Model) {
+        // Plain NVMe cannot tell a host that the target has lost its cache.
+        if !plan.extensions {
+            model.write_off(self.writer);
+        }
+        model.flushed(self.writer, flush);
+    }
+
+    fn count(&self) {
+        let counters = self.session.monitor().counters();
+        world::with(|world| {
+            for (name, _, count) in counters.fields() {
+                *world.seen.entry(name).or_default() += count;
+            }
+        });
+    }
+}

@@ -1,0 +1,215 @@
+//! What each part of the volume may hold, worked out from what the hosts were told and nothing else.
+//!
+//! Each range has one writer, whose changes take effect in the order of their submission. A read
+//! may return any change that is not *superseded*: followed by another that had succeeded before
+//! the read began, and that cannot have been lost since.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+/// The unit of requests, which is less than some volumes' blocks.
+pub const CELL: usize = 512;
+const WORD: usize = 8;
+
+/// A point in the order of submissions and completions. That of its submission names a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(pub u64);
+
+/// Names one life of one host's session.
+pub type Writer = Moment;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// Each word holds its own offset and the change's name.
+    Pattern,
+    Zeros,
+    /// Zeros, or what was there.
+    Discarded,
+}
+
+#[derive(Debug)]
+struct Change {
+    name: Moment,
+    writer: Writer,
+    range: Range<usize>,
+    content: Content,
+    succeeded: Option<Moment>,
+    /// When its writer was told that it is durable.
+    durable: Option<Moment>,
+    /// The disk has lost its cache since the change began.
+    exposed: bool,
+    /// Its writer was told that it may be lost, so later flushes promise nothing of it.
+    written_off: bool,
+    /// Its writer died, so nobody holds later changes back for it.
+    abandoned: bool,
+}
+
+#[derive(Default)]
+pub struct Model {
+    /// Whether a block may hold parts of several changes, as when TCP writes into a mapping.
+    tears: bool,
+    clock: u64,
+    changes: Vec<Change>,
+    losses: u64,
+    additions: u64,
+    /// What the additions that succeeded found in the counter.
+    counts: BTreeSet<u64>,
+}
+
+/// What a write of this name puts at this offset.
+pub fn fill(name: Moment, offset: usize, bytes: &mut [u8]) {
+    for (word, at) in bytes.chunks_exact_mut(WORD).zip((offset..).step_by(WORD)) {
+        word.copy_from_slice(&(name.0 << 32 | at as u64).to_le_bytes());
+    }
+}
+
+impl Change {
+    fn cell(&self, offset: usize) -> [u8; CELL] {
+        let mut cell = [0; CELL];
+        if self.content == Content::Pattern {
+            fill(self.name, offset, &mut cell);
+        }
+        cell
+    }
+
+    /// Whether a read that began then must see this change, or a later one.
+    fn binds(&self, read: Moment) -> bool {
+        let since = if self.exposed {
+            self.durable
+        } else {
+            self.succeeded
+        };
+        self.content != Content::Discarded && since.is_some_and(|since| since < read)
+    }
+}
+
+impl Model {
+    pub fn new(tears: bool) -> Self {
+        Self {
+            tears,
+            ..Self::default()
+        }
+    }
+
+    pub fn moment(&mut self) -> Moment {
+        self.clock += 1;
+        Moment(self.clock)
+    }
+
+    /// Catches up with how often the disk has lost its cache.
+    pub fn count_losses(&mut self, losses: u64) {
+        if std::mem::replace(&mut self.losses, losses) < losses {
+            (self.changes.iter_mut()).for_each(|change| change.exposed = true);
+        }
+    }
+
+    pub fn begin(&mut self, name: Moment, writer: Writer, range: Range<usize>, content: Content) {
+        self.changes.push(Change {
+            name,
+            writer,
+            range,
+            content,
+            succeeded: None,
+            durable: None,
+            exposed: false,
+            written_off: false,
+            abandoned: false,
+        });
+    }
+
+    pub fn succeed(&mut self, name: Moment, durable: bool) {
+        let now = self.moment();
+        let index = self.changes.partition_point(|change| change.name < name);
+        let change = &mut self.changes[index];
+        (change.succeeded, change.durable) = (Some(now), durable.then_some(now));
+    }
+
+    /// The flush of this name has succeeded.
+    pub fn flushed(&mut self, writer: Writer, flush: Moment) {
+        let now = self.moment();
+        for change in self.changes_of(writer) {
+            if change.succeeded.is_some_and(|then| then < flush) && !change.written_off {
+                change.durable.get_or_insert(now);
+            }
+        }
+    }
+
+    /// The writer is warned that what it has not flushed may be lost.
+    pub fn write_off(&mut self, writer: Writer) {
+        (self.changes_of(writer)).for_each(|change| change.written_off |= change.exposed);
+    }
+
+    /// The writer is gone, and these of its changes may land at any time.
+    pub fn abandon(&mut self, writer: Writer) {
+        (self.changes_of(writer)).for_each(|change| change.abandoned = change.succeeded.is_none());
+    }
+
+    /// Checks what a read that began at `read` has returned.
+    pub fn check(&self, reader: &str, read: Moment, offset: usize, bytes: &[u8]) {
+        let overlaps =
+            |range: &Range<usize>| range.start < offset + bytes.len() && offset < range.end;
+        let history = self.changes.iter().filter(|change| overlaps(&change.range));
+        let history: Vec<&Change> = history.collect();
+        let mut allowed = Vec::new();
+        for (cell, at) in bytes.chunks_exact(CELL).zip((offset..).step_by(CELL)) {
+            let mut binding = None;
+            allowed.clear();
+            for &change in history.iter().rev().filter(|it| it.range.contains(&at)) {
+                if binding.is_none() || change.abandoned {
+                    allowed.push(change.cell(at));
+                }
+                binding = binding.or(change.binds(read).then_some(change));
+            }
+            allowed.extend(binding.is_none().then_some([0; CELL]));
+            let is_torn = || (0..CELL).all(|i| allowed.iter().any(|it| it[i] == cell[i]));
+            assert!(
+                allowed.iter().any(|it| it == cell) || self.tears && is_torn(),
+                "{reader} found {} at byte {at}, where {}",
+                describe(cell, at),
+                binding.map_or("nothing was written for sure".into(), promise),
+            );
+        }
+    }
+
+    pub fn begin_addition(&mut self) {
+        self.additions += 1;
+    }
+
+    /// An addition of 1 found this in the counter.
+    pub fn added(&mut self, count: u64) {
+        assert!(count < self.additions, "an addition was done twice");
+        assert!(self.counts.insert(count), "an addition was lost");
+    }
+
+    pub fn check_counter(&self, count: u64) {
+        assert!(count <= self.additions, "an addition was done twice");
+        assert!(self.counts.last() < Some(&count), "an addition was lost");
+    }
+
+    fn changes_of(&mut self, writer: Writer) -> impl Iterator<Item = &mut Change> {
+        (self.changes.iter_mut()).filter(move |change| change.writer == writer)
+    }
+}
+
+fn describe(cell: &[u8], at: usize) -> String {
+    let name = u64::from_le_bytes(*cell.first_chunk().expect("a whole cell")) >> 32;
+    let mut whole = [0; CELL];
+    if cell == whole {
+        return "zeros".into();
+    }
+    fill(Moment(name), at, &mut whole);
+    if cell == whole {
+        format!("write {name}")
+    } else {
+        format!("foreign or mixed bytes ({:02x?}...)", &cell[..2 * WORD])
+    }
+}
+
+fn promise(change: &Change) -> String {
+    let state = if change.exposed {
+        "had been reported durable"
+    } else {
+        "had succeeded"
+    };
+    format!("change {} {state}", change.name.0)
+}

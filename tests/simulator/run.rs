@@ -1,0 +1,198 @@
+//! One seed, from the first connection to the last look at the disk.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::faults::{Fault, History};
+use crate::host::Host;
+use crate::model::Model;
+use crate::scenario::{RESERVED, SIZE, STRIPE, Scenario};
+use crate::target::Target;
+use crate::workload::Workload;
+use crate::world::{self, Disk, Machine, Time};
+
+/// A run in which nothing is asked and no fault begins for this long has hung.
+const HANG: Duration = Duration::from_secs(150);
+/// And so has one that goes round this often.
+const LIVELOCK: u32 = 500_000;
+/// Before the first fault, a request may not wait this long for a timer.
+const STALL: Duration = Duration::from_millis(5);
+
+/// What a run did. Two runs of one seed must agree in all of it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Report {
+    pub seen: BTreeMap<&'static str, u64>,
+    pub duration: Time,
+    dice: u64,
+}
+
+pub struct Run {
+    pub scenario: Scenario,
+    pub model: Model,
+    pub history: History,
+    pub hosts: Vec<Host>,
+    pub target: Option<Target>,
+    /// When a target that is down starts again.
+    pub restart_at: Time,
+    faults_left: u32,
+    next_fault: Option<Time>,
+    last_progress: Time,
+    rounds: u32,
+}
+
+pub fn run(seed: u64) -> Report {
+    let mut run = Run::new(seed);
+    run.until("the hosts never finished", |run| {
+        run.hosts.iter().all(Host::is_done)
+    });
+    (run.faults_left, run.next_fault) = (0, None);
+    run.until("the target kept connections", |run| {
+        let idle = |target: &Target| target.connections() == 0;
+        run.target.as_ref().is_some_and(idle) && world::with(|world| world.is_quiet())
+    });
+    let target = run.target.as_ref().expect("it is idle");
+    let kept = target.buffers_in_use();
+    assert!(kept == 0, "an idle target kept {kept} bytes of buffers");
+
+    run.inspect_disk("the last look at the disk");
+    if !run.scenario.target.mapped {
+        world::with(|world| world.pull_plug(Duration::ZERO));
+        run.inspect_disk("a look at the disk after a power loss");
+    }
+    drop(run);
+    let report = world::with(|world| {
+        assert!(world.live_keys() == 0, "a key outlived its process");
+        Report {
+            seen: std::mem::take(&mut world.seen),
+            duration: world.now,
+            dice: world.rng.get_seed(),
+        }
+    });
+    world::destroy();
+    report
+}
+
+impl Run {
+    fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let scenario = Scenario::new(&mut rng);
+        let hosts = (1..).zip(&scenario.hosts).enumerate();
+        let hosts = hosts.map(|(index, (number, &plan))| {
+            let workload = Workload::new(&scenario, index, &mut rng);
+            Host::new(Machine(number), plan, workload)
+        });
+        let hosts = hosts.collect();
+        let plan = scenario.target;
+        let disk = Disk::new(SIZE, SIZE + STRIPE, plan.block_size, plan.mapped);
+        world::create(rng, scenario.hardware, disk);
+        tracing::debug!("{scenario:?}");
+        Self {
+            model: Model::new(scenario.tears_blocks()),
+            history: History::default(),
+            hosts,
+            target: None,
+            restart_at: Time::ZERO,
+            faults_left: scenario.faults,
+            next_fault: None,
+            last_progress: Time::ZERO,
+            rounds: 0,
+            scenario,
+        }
+    }
+
+    pub fn kill_target(&mut self, restart_at: Time) {
+        self.target.take().map(Target::kill);
+        self.restart_at = restart_at;
+    }
+
+    fn until(&mut self, hang: &str, done: impl Fn(&Self) -> bool) {
+        while !done(self) {
+            self.round();
+            self.rounds += 1;
+            if self.rounds > LIVELOCK || world::now() > self.last_progress + HANG {
+                let hosts: Vec<_> = self.hosts.iter().map(Host::describe).collect();
+                panic!("{hang}, in {} rounds: {}", self.rounds, hosts.join("; "));
+            }
+        }
+    }
+
+    /// Goes on to the next moment at which something is due, and lets it happen.
+    fn round(&mut self) {
+        let now = self.wait();
+        if self.next_fault.take_if(|time| *time <= now).is_some() {
+            self.last_progress = now;
+            self.inject(world::with(Fault::random));
+            // Trouble seldom comes alone.
+            self.plan_fault(3, Duration::from_secs(8));
+        }
+        if let Some(stopped) = self.target.take_if(|target| target.has_stopped()) {
+            stopped.kill();
+        }
+        if self.target.is_none() && now >= self.restart_at {
+            // The operator who starts it also clears a failed sync.
+            world::with(|world| world.disk.failed_sync = false);
+            self.target = Some(Target::start(&self.scenario.target));
+        }
+        if self.target.as_mut().is_some_and(Target::run) && self.history.disturbed {
+            // Recovery is the worst time for a fault.
+            self.plan_fault(8, 20 * self.scenario.hardware.latency);
+        }
+        let left = self.requests_left();
+        for host in &mut self.hosts {
+            host.run(&mut self.model, &self.history);
+        }
+        for left in self.requests_left()..left {
+            self.last_progress = now;
+            let chances = left / (self.faults_left + 1) + 1;
+            self.plan_fault(chances, 4 * self.scenario.hardware.latency);
+        }
+    }
+
+    fn wait(&self) -> Time {
+        world::with(|world| {
+            let target = (self.target.as_ref()).map_or(Some(self.restart_at), |it| it.due(world));
+            let hosts = self.hosts.iter().map(|host| host.due(world));
+            let all = hosts.chain([target, self.next_fault, world.next_event()]);
+            let next = all.flatten().min().unwrap_or(world.now);
+            if !self.history.disturbed
+                && next > world.now + STALL
+                && world.next_event().is_none()
+                && let Some((name, action)) = self.hosts.iter().find_map(Host::awaited)
+            {
+                panic!(
+                    "a wake-up was lost: request {} ({action:?}) waits while all sleep for {:?}",
+                    name.0,
+                    next - world.now
+                );
+            }
+            world.advance(next);
+            world.now
+        })
+    }
+
+    fn requests_left(&self) -> u32 {
+        self.hosts.iter().map(|host| host.left).sum()
+    }
+
+    /// With one chance in so many, the next fault comes within this time.
+    fn plan_fault(&mut self, chances: u32, within: Duration) {
+        world::with(|world| {
+            if self.faults_left > 0 && self.next_fault.is_none() && world.one_in(chances) {
+                self.faults_left -= 1;
+                self.next_fault = Some(world.now + world.up_to(within));
+            }
+        });
+    }
+
+    fn inspect_disk(&mut self, reader: &str) {
+        let (content, losses) = world::with(|world| (world.disk.content(), world.disk.losses));
+        self.model.count_losses(losses);
+        let now = self.model.moment();
+        self.model
+            .check(reader, now, RESERVED, &content[RESERVED..]);
+        let counter = content.first_chunk().expect("a word");
+        self.model.check_counter(u64::from_ne_bytes(*counter));
+    }
+}

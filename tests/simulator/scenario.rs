@@ -1,0 +1,136 @@
+//! What a seed stands for: the hardware, the volume, the hosts, their work and how much goes wrong.
+
+use std::time::Duration;
+
+use farblock_common::port::rdma::Limits;
+use farblock_common::url::Transport;
+use farblock_common::wire::BlockSize;
+use farblock_target::OneSided;
+use fastrand::Rng;
+
+use crate::world::Hardware;
+
+pub const KIB: usize = 1024;
+/// Hosts take turns to own stripes of this size. Each writes only its own, and reads all.
+pub const STRIPE: usize = 128 * KIB;
+/// The volume's size at first. It may grow by a stripe.
+pub const SIZE: usize = 3 * STRIPE;
+/// The volume's first bytes, which hold the counter of atomics and are never written.
+pub const RESERVED: usize = 4 * KIB;
+
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub hardware: Hardware,
+    pub target: TargetPlan,
+    pub hosts: Vec<HostPlan>,
+    pub faults: u32,
+    /// Whether requests may cover parts of blocks.
+    pub unaligned: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct TargetPlan {
+    pub threads: usize,
+    pub pool: usize,
+    pub max_transfer: usize,
+    pub shared_receives: u32,
+    pub block_size: BlockSize,
+    pub mapped: bool,
+    pub shared: bool,
+    pub one_sided: Option<OneSided>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct HostPlan {
+    pub transport: Transport,
+    pub io_queues: u16,
+    pub queue_size: u16,
+    pub keep_alive: Duration,
+    pub loss_timeout: Option<Duration>,
+    pub checksums: bool,
+    pub extensions: bool,
+    /// How many requests it makes.
+    pub requests: u32,
+    /// How many at once.
+    pub depth: usize,
+}
+
+pub fn pick<T, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {
+    rng.choice(choices).expect("something to pick")
+}
+
+impl Scenario {
+    pub fn new(rng: &mut Rng) -> Self {
+        let hosts = pick(rng, [1, 1, 2, 3]);
+        Self {
+            hardware: Hardware {
+                latency: Duration::from_micros(pick(rng, [5, 50, 500])),
+                disk_latency: Duration::from_micros(pick(rng, [10, 200, 2000])),
+                window: pick(rng, [8, 64, 1024]) * KIB,
+                retry_time: Duration::from_millis(pick(rng, [500, 4000, 30_000])),
+                target_device: device(rng),
+                host_device: device(rng),
+            },
+            target: TargetPlan::new(rng, hosts),
+            hosts: (0..hosts).map(|_| HostPlan::new(rng, hosts)).collect(),
+            faults: pick(rng, [0, 1, 2, 3, 5, 8]),
+            unaligned: rng.u8(..4) == 0,
+        }
+    }
+
+    /// TCP receives straight into a mapping, a few bytes at a time.
+    pub fn tears_blocks(&self) -> bool {
+        self.target.mapped && (self.hosts.iter()).any(|host| host.transport == Transport::Tcp)
+    }
+}
+
+/// Most devices have each feature, and some lack it.
+fn device(rng: &mut Rng) -> Limits {
+    let mut has = || rng.u8(..8) > 0;
+    let depth = if has() { 16 } else { 1 };
+    Limits {
+        queue_entries: if has() { 16_384 } else { 256 },
+        shared_receives: if has() { 16_384 } else { 0 },
+        initiator_depth: depth,
+        responder_resources: depth,
+        immediate: has(),
+        atomics: has(),
+        windows: has(),
+    }
+}
+
+impl TargetPlan {
+    fn new(rng: &mut Rng, hosts: u32) -> Self {
+        let mapped = rng.u8(..3) == 0;
+        let one_sided = pick(rng, [None, Some(OneSided::Read), Some(OneSided::Atomic)]);
+        let one_sided = one_sided.filter(|_| mapped);
+        Self {
+            threads: rng.usize(1..=2),
+            pool: pick(rng, [512, 1024, 8192]) * KIB,
+            max_transfer: pick(rng, [32, 128]) * KIB,
+            shared_receives: pick(rng, [15, 63]),
+            block_size: pick(rng, [BlockSize::B512, BlockSize::B4096]),
+            mapped,
+            shared: hosts > 1 || one_sided == Some(OneSided::Atomic),
+            one_sided,
+        }
+    }
+}
+
+impl HostPlan {
+    fn new(rng: &mut Rng, hosts: u32) -> Self {
+        let extensions = rng.u8(..6) > 0;
+        let loss_timeout = pick(rng, [None, None, None, Some(0), Some(3)]);
+        Self {
+            transport: pick(rng, [Transport::Rdma, Transport::Rdma, Transport::Tcp]),
+            io_queues: rng.u16(1..=3),
+            queue_size: pick(rng, [2, 4, 16, 64]),
+            keep_alive: Duration::from_secs(pick(rng, [1, 5])),
+            loss_timeout: loss_timeout.map(Duration::from_secs),
+            checksums: extensions && rng.u8(..4) == 0,
+            extensions,
+            requests: rng.u32(20..300) / hosts,
+            depth: pick(rng, [1, 4, 16, 48]),
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Makes up requests that often meet on the same blocks.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+
+use crate::model::CELL;
+use crate::scenario::{KIB, RESERVED, STRIPE, Scenario, pick};
+
+#[derive(Clone, Debug)]
+pub enum Action {
+    Read(Range<usize>),
+    Write {
+        range: Range<usize>,
+        fua: bool,
+    },
+    Zero {
+        range: Range<usize>,
+        deallocate: bool,
+    },
+    Discard(Range<usize>),
+    Flush,
+    /// Adds 1 to the counter.
+    Add,
+}
+
+pub struct Workload {
+    host: usize,
+    hosts: usize,
+    unit: usize,
+    /// Where within a stripe half the requests start.
+    hot_spot: usize,
+}
+
+impl Workload {
+    pub fn new(scenario: &Scenario, host: usize, rng: &mut Rng) -> Self {
+        let block = scenario.target.block_size.bytes() as usize;
+        Self {
+            host,
+            hosts: scenario.hosts.len(),
+            unit: if scenario.unaligned { CELL } else { block },
+            hot_spot: rng.usize(1..8) * RESERVED,
+        }
+    }
+
+    /// The next thing to do to a volume of this size.
+    pub fn next(&self, size: usize, atomics: bool, rng: &mut Rng) -> Action {
+        let stripes = size / STRIPE;
+        let own = rng.choice((self.host..stripes).step_by(self.hosts));
+        let own = own.expect("a stripe for each host");
+        let (kind, any) = (rng.u8(..100), rng.usize(..stripes));
+        let range = self.range(if kind < 20 { any } else { own }, rng);
+        match kind {
+            0..40 => Action::Read(range),
+            40..55 if atomics => Action::Add,
+            40..84 => Action::Write {
+                range,
+                fua: rng.u8(..8) == 0,
+            },
+            84..89 => Action::Zero {
+                range,
+                deallocate: rng.bool(),
+            },
+            89..92 => Action::Discard(range),
+            _ => Action::Flush,
+        }
+    }
+
+    fn range(&self, stripe: usize, rng: &mut Rng) -> Range<usize> {
+        let most = pick(rng, [4, 4, 4, 8, 8, 32, 64, 128]) * KIB;
+        let len = rng.usize(1..=most / self.unit) * self.unit;
+        let anywhere = rng.usize(RESERVED..STRIPE) / self.unit * self.unit;
+        let start = pick(rng, [self.hot_spot, anywhere]);
+        stripe * STRIPE + start..stripe * STRIPE + STRIPE.min(start + len)
+    }
+}

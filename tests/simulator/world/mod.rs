@@ -1,0 +1,271 @@
+//! All that lies below the ports: a clock, cables, sockets, RDMA devices and a disk.
+//!
+//! There is one world to a thread, and every choice in it comes from one seeded generator. What the
+//! product is handed are mere names of things in it. Breaking one of its rules is a panic.
+
+mod cable;
+mod disk;
+mod rdma;
+mod ring;
+mod tcp;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Debug;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use farblock_common::memory::Span;
+use farblock_common::port::rdma::{self as verbs, Dialing, Limits};
+use farblock_common::port::{Descriptor, Network, Route, Stream};
+use farblock_common::url::DEFAULT_PORT;
+use farblock_target::embed::Arrival;
+use fastrand::Rng;
+
+pub use self::disk::{Disk, DiskFault, Image};
+pub use self::ring::FakeRing;
+
+/// How long ago the run began.
+pub type Time = Duration;
+
+/// A computer. Each host has a cable of its own to the target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Machine(pub u8);
+
+impl Machine {
+    pub const TARGET: Self = Self(0);
+
+    pub fn address(self) -> SocketAddr {
+        (Ipv4Addr::new(192, 0, 2, self.0 + 1), DEFAULT_PORT).into()
+    }
+}
+
+impl Network for Machine {
+    fn socket(&self, _: &Route) -> std::io::Result<Box<dyn Stream>> {
+        Ok(Box::new(with(|world| world.open_socket(*self))))
+    }
+
+    fn dial(&self, _: &Route) -> verbs::Result<Box<dyn Dialing>> {
+        Ok(Box::new(with(|world| world.dial(*self))))
+    }
+
+    fn lockable(&self) -> usize {
+        usize::MAX
+    }
+}
+
+/// How the hardware behaves when nothing is wrong with it.
+#[derive(Clone, Copy, Debug)]
+pub struct Hardware {
+    /// The longest that a packet takes.
+    pub latency: Duration,
+    /// The longest that the disk takes.
+    pub disk_latency: Duration,
+    /// The bytes that a TCP connection holds in each direction.
+    pub window: usize,
+    /// How long an RDMA device tries to reach its peer.
+    pub retry_time: Duration,
+    pub target_device: Limits,
+    pub host_device: Limits,
+}
+
+type Action = Box<dyn FnOnce(&mut World)>;
+
+pub struct World {
+    pub rng: Rng,
+    pub now: Time,
+    pub disk: Disk,
+    /// Whether the target takes connections.
+    pub listening: bool,
+    /// How often each noteworthy thing has happened.
+    pub seen: BTreeMap<&'static str, u64>,
+    hardware: Hardware,
+    start: Instant,
+    agenda: BTreeMap<(Time, Descriptor), Action>,
+    last_name: i32,
+    rings: BTreeMap<Descriptor, ring::State>,
+    /// The descriptors that can be polled, and who waits for each.
+    signals: BTreeMap<Descriptor, ring::Signal>,
+    cables: cable::Cables,
+    sockets: BTreeMap<Descriptor, tcp::State>,
+    rdma: rdma::State,
+    arrivals: VecDeque<Arrival>,
+}
+
+thread_local! {
+    static WORLD: RefCell<Option<World>> = const { RefCell::new(None) };
+}
+
+/// Gives this thread a new world.
+pub fn create(rng: Rng, hardware: Hardware, disk: Disk) {
+    WORLD.set(Some(World {
+        rng,
+        now: Time::ZERO,
+        disk,
+        listening: false,
+        seen: BTreeMap::new(),
+        hardware,
+        start: Instant::now(),
+        agenda: BTreeMap::new(),
+        last_name: disk::FILE.0,
+        rings: BTreeMap::new(),
+        signals: BTreeMap::new(),
+        cables: cable::Cables::default(),
+        sockets: BTreeMap::new(),
+        rdma: rdma::State::default(),
+        arrivals: VecDeque::new(),
+    }));
+}
+
+/// Ends this thread's world, which may hold names that look for it when they are dropped.
+pub fn destroy() {
+    drop(WORLD.take());
+}
+
+pub fn with<T>(act: impl FnOnce(&mut World) -> T) -> T {
+    WORLD.with_borrow_mut(|world| act(world.as_mut().expect("a world")))
+}
+
+/// [`with`] for destructors, which must not panic a second time.
+fn release(act: impl FnOnce(&mut World)) {
+    if !std::thread::panicking() {
+        WORLD.with_borrow_mut(|world| world.as_mut().map(act));
+    }
+}
+
+pub fn now() -> Time {
+    with(|world| world.now)
+}
+
+/// The time, unless the world is itself at work.
+pub fn try_now() -> Option<Time> {
+    WORLD.with(|world| Some(world.try_borrow().ok()?.as_ref()?.now))
+}
+
+impl World {
+    /// The time that the product's clock shows as `instant`.
+    pub fn time_of(&self, instant: Instant) -> Time {
+        instant.saturating_duration_since(self.start)
+    }
+
+    /// A random time up to `most`, with each order of magnitude below it fairly likely.
+    pub fn up_to(&mut self, most: Duration) -> Duration {
+        most.mul_f64(self.rng.f64().powi(3))
+    }
+
+    pub fn one_in(&mut self, chances: u32) -> bool {
+        self.rng.u32(..chances) == 0
+    }
+
+    pub fn note(&mut self, what: &'static str) {
+        tracing::trace!("{what}");
+        *self.seen.entry(what).or_default() += 1;
+    }
+
+    /// When the hardware next does something.
+    pub fn next_event(&self) -> Option<Time> {
+        self.agenda.first_key_value().map(|((time, _), _)| *time)
+    }
+
+    /// Moves the clock on, and lets all happen that is due.
+    pub fn advance(&mut self, to: Time) {
+        while let Some(entry) = self.agenda.first_entry().filter(|next| next.key().0 <= to) {
+            self.now = self.now.max(entry.key().0);
+            entry.remove()(self);
+        }
+        self.now = self.now.max(to);
+    }
+
+    /// The next connection for the target to accept.
+    pub fn arrival(&mut self) -> Option<Arrival> {
+        self.arrivals.pop_front()
+    }
+
+    /// Whether no socket or queue pair is open, and nothing is under way.
+    pub fn is_quiet(&self) -> bool {
+        self.sockets.is_empty() && self.rdma.ends().next().is_none() && self.agenda.is_empty()
+    }
+
+    /// The target's machine stops without a word to its peers, and is back after `outage`.
+    pub fn pull_plug(&mut self, outage: Duration) {
+        self.cables.cut_all(self.now + outage);
+        (self.sockets).retain(|_, socket| socket.machine != Machine::TARGET);
+        self.rdma.forget(Machine::TARGET);
+        self.settle_disk();
+        self.disk.reboot(&mut self.rng);
+    }
+
+    /// Resets one connection, or puts one queue pair in the error state.
+    pub fn break_connection(&mut self) {
+        match self.rng.choice(self.ends()) {
+            Some((socket, _)) if self.sockets.contains_key(&socket) => self.abort_socket(socket),
+            Some((link, _)) => self.fail_link(link, "a fatal error of the queue pair"),
+            None => {}
+        }
+    }
+
+    /// Holds up one direction of one connection. What was sent still arrives, however late.
+    pub fn delay_connection(&mut self, by: Duration) {
+        if let Some((_, path)) = self.rng.choice(self.ends()) {
+            self.cables.hold(path, self.now + by);
+        }
+    }
+
+    /// Makes one connection lose all its packets for good.
+    pub fn sever_connection(&mut self) {
+        if let Some((_, path)) = self.rng.choice(self.ends()) {
+            self.cables.sever(path);
+        }
+    }
+
+    fn ends(&self) -> Vec<(Descriptor, cable::Path)> {
+        let sockets = self.sockets.iter();
+        let sockets = sockets.filter_map(|(&name, socket)| Some((name, socket.path?)));
+        sockets.chain(self.rdma.ends()).collect()
+    }
+
+    fn name(&mut self) -> Descriptor {
+        self.last_name += 1;
+        Descriptor(self.last_name)
+    }
+
+    fn at(&mut self, time: Time, action: impl FnOnce(&mut Self) + 'static) {
+        let order = self.name();
+        self.agenda.insert((time, order), Box::new(action));
+    }
+
+    fn within(&mut self, most: Duration, action: impl FnOnce(&mut Self) + 'static) {
+        let time = self.now + self.up_to(most);
+        self.at(time, action);
+    }
+
+    /// A call takes time, now and then a lot, and the hardware does not wait for it.
+    fn call(&mut self) -> &mut Self {
+        let most = if self.one_in(16) { 50_000 } else { 500 };
+        let spent = Duration::from_nanos(self.rng.u64(1..most));
+        self.advance(self.now + spent);
+        self
+    }
+}
+
+/// Memory that the hardware may read at any moment, so that its owner must not change it.
+struct Pinned {
+    span: Span,
+    /// None for a mapped volume, which anyone may write.
+    sum: Option<u32>,
+}
+
+impl Pinned {
+    fn new(span: Span, disk: &Disk) -> Self {
+        let sum = (!disk.maps(&span)).then(|| span.crc32());
+        Self { span, sum }
+    }
+
+    fn check(&self, user: impl Debug) {
+        assert!(
+            self.sum.is_none_or(|sum| sum == self.span.crc32()),
+            "memory was reused while posted: {:?} changed under {user:?}",
+            self.span,
+        );
+    }
+}

@@ -1,0 +1,281 @@
+//! A completion queue with its links, as its thread sees it.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use farblock_common::memory::Span;
+use farblock_common::port::Descriptor;
+use farblock_common::port::rdma::{
+    Access, Endpoint, Event, Happening, Lane, LinkId, Receive, Registration, Request, Result,
+    Shape, Terms, WindowId,
+};
+use farblock_common::slab::Key;
+use farblock_common::wire::Remote;
+
+use super::manager::End;
+use super::{Link, Phase};
+use crate::world::{Machine, World, release, with};
+
+const DRAIN_TIME: Duration = Duration::from_micros(500);
+
+pub struct State {
+    machine: Machine,
+    shared_size: usize,
+    pub shared: VecDeque<Receive>,
+    /// The completion queue, and the link of each entry.
+    completions: VecDeque<(Descriptor, Happening)>,
+    armed: bool,
+    /// What the connection manager and the device have to say outside that queue.
+    news: Vec<(Descriptor, Happening)>,
+}
+
+pub struct FakeLane(Descriptor);
+
+fn name_of(LinkId(key): LinkId) -> Descriptor {
+    Descriptor(u64::from(key).try_into().expect("a link's id"))
+}
+
+pub fn key_of(WindowId(key): WindowId) -> u32 {
+    u64::from(key).try_into().expect("a window's id")
+}
+
+impl Lane for FakeLane {
+    fn descriptor(&self) -> Descriptor {
+        self.0
+    }
+
+    fn service(&mut self, events: &mut Vec<Event>) {
+        with(|world| {
+            world.call().set_readable(self.0, false);
+            for (link, happening) in std::mem::take(&mut world.lane(self.0).news) {
+                world.report(link, happening, events);
+            }
+        });
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        with(|world| {
+            for _ in 0..world.call().rng.usize(1..32) {
+                let Some((link, happening)) = world.lane(self.0).completions.pop_front() else {
+                    break;
+                };
+                world.report(link, happening, events);
+            }
+        });
+    }
+
+    fn arm(&mut self) {
+        with(|world| world.call().lane(self.0).armed = true);
+    }
+
+    fn attach(&mut self, endpoint: Box<dyn Endpoint>, shape: Shape, owner: Key) -> Result<LinkId> {
+        let mut end = (endpoint as Box<dyn Any>).downcast::<End>().expect("ours");
+        let (peer, request) = end.request.take().unzip();
+        with(|world| {
+            let most = world.limits(end.machine).queue_entries;
+            let lane = world.lane(self.0);
+            assert_eq!(lane.machine, end.machine, "another device's endpoint");
+            assert!(
+                shape.sends <= most && shape.receives.map_or(lane.shared_size > 0, |n| n <= most),
+                "the device has no queue pair of {shape:?}"
+            );
+            let link = Link {
+                machine: end.machine,
+                lane: self.0,
+                owner,
+                shape,
+                phase: Phase::Attached,
+                path: end.path,
+                peer,
+                request,
+                may_read: false,
+                sends: VecDeque::new(),
+                retired: 0,
+                acknowledged: 0,
+                receives: VecDeque::new(),
+                unpolled: 0,
+                inbound: VecDeque::new(),
+            };
+            let name = world.name();
+            world.rdma.links.insert(name, link);
+            Ok(LinkId(u64::from(name.0.unsigned_abs()).into()))
+        })
+    }
+
+    fn establish(&mut self, link: LinkId, terms: &Terms) -> Result<()> {
+        with(|world| world.call().establish(name_of(link), terms));
+        Ok(())
+    }
+
+    fn post(&mut self, link: LinkId, chain: &mut Vec<Request>) -> Result<()> {
+        with(|world| {
+            for request in chain.drain(..) {
+                world.post(name_of(link), request);
+            }
+            world.call();
+        });
+        Ok(())
+    }
+
+    fn post_receives(&mut self, link: Option<LinkId>, receives: &mut Vec<Receive>) -> Result<()> {
+        with(|world| {
+            for receive in receives.drain(..) {
+                world.post_receive(self.0, link.map(name_of), receive);
+            }
+        });
+        Ok(())
+    }
+
+    fn expose(
+        &mut self,
+        link: LinkId,
+        registration: &Registration,
+        span: Span,
+        access: Access,
+    ) -> Result<(WindowId, Remote)> {
+        let remote = with(|world| world.expose(name_of(link), registration, span, access));
+        Ok((WindowId(u64::from(remote.key.0).into()), remote))
+    }
+
+    fn revoke(&mut self, link: LinkId, window: WindowId) -> Result<()> {
+        with(|world| world.call().rdma.keys.revoke(name_of(link), key_of(window)));
+        Ok(())
+    }
+
+    fn close(&mut self, link: LinkId) {
+        let name = name_of(link);
+        with(|world| {
+            if world.call().disconnect(name) {
+                let drained = move |world: &mut World| world.enqueue(name, Happening::Drained);
+                world.within(DRAIN_TIME, drained);
+            }
+        });
+    }
+}
+
+impl Drop for FakeLane {
+    fn drop(&mut self) {
+        release(|world| {
+            let links = world.rdma.links.iter();
+            let ours = links.filter_map(|(&name, link)| (link.lane == self.0).then_some(name));
+            for name in ours.collect::<Vec<_>>() {
+                world.disconnect(name);
+                world.rdma.links.remove(&name);
+            }
+            let super::State { keys, links, .. } = &mut world.rdma;
+            keys.close_windows(|link| !links.contains_key(&link));
+            world.rdma.lanes.remove(&self.0);
+            world.close_signal(self.0);
+        });
+    }
+}
+
+impl World {
+    pub(super) fn open_lane(&mut self, machine: Machine, shared_receives: u32) -> FakeLane {
+        let most = self.limits(machine).shared_receives;
+        assert!(shared_receives <= most, "too many shared receives");
+        let lane = State {
+            machine,
+            shared_size: shared_receives as usize,
+            shared: VecDeque::new(),
+            completions: VecDeque::new(),
+            armed: false,
+            news: Vec::new(),
+        };
+        let name = self.new_signal();
+        self.rdma.lanes.insert(name, lane);
+        FakeLane(name)
+    }
+
+    /// Adds to a link's completion queue, which has an entry for each of its links' entries.
+    pub(super) fn enqueue(&mut self, link: Descriptor, happening: Happening) {
+        let Some(name) = self.rdma.links.get(&link).map(|link| link.lane) else {
+            return;
+        };
+        let links = self.rdma.links.values().filter(|link| link.lane == name);
+        let entries = links.map(|link| link.shape.sends + link.shape.receives.unwrap_or(0) + 1);
+        let entries = entries.sum::<u32>() as usize;
+        let lane = self.lane(name);
+        lane.completions.push_back((link, happening));
+        assert!(
+            lane.completions.len() <= entries + lane.shared_size,
+            "a completion queue overran"
+        );
+        if std::mem::take(&mut lane.armed) {
+            self.set_readable(name, true);
+        }
+    }
+
+    /// Tells a link's owner something outside the completion queue.
+    pub(super) fn announce(&mut self, link: Descriptor, happening: Happening) {
+        let lane = self.link(link).lane;
+        self.lane(lane).news.push((link, happening));
+        self.set_readable(lane, true);
+    }
+
+    pub(super) fn lane(&mut self, name: Descriptor) -> &mut State {
+        self.rdma.lanes.get_mut(&name).expect("an open lane")
+    }
+
+    fn post_receive(&mut self, lane: Descriptor, link: Option<Descriptor>, receive: Receive) {
+        let machine = self.lane(lane).machine;
+        for local in [&receive.head].into_iter().chain(&receive.body) {
+            self.check_local(machine, local);
+        }
+        let (queue, room) = if let Some(link) = link {
+            let link = self.link(link);
+            let size = link.shape.receives.expect("a receive queue of its own");
+            (&mut link.receives, size as usize - link.unpolled)
+        } else {
+            let lane = self.lane(lane);
+            (&mut lane.shared, lane.shared_size)
+        };
+        assert!(queue.len() < room, "a receive queue is full");
+        let address = receive.head.span.address();
+        assert!(
+            (queue.iter()).all(|posted| posted.head.span.address() != address),
+            "memory was reused while posted: two receives share it"
+        );
+        queue.push_back(receive);
+    }
+
+    /// Whether the link was still open.
+    fn disconnect(&mut self, name: Descriptor) -> bool {
+        let link = self.link(name);
+        link.inbound.clear();
+        let open = std::mem::replace(&mut link.phase, Phase::Closed) != Phase::Closed;
+        if let (true, path, Some(peer)) = (open, link.path, link.peer) {
+            self.hang_up(path, peer);
+        }
+        open
+    }
+
+    /// The owner learns of something, and only now has room in its queues again.
+    fn report(&mut self, name: Descriptor, happening: Happening, events: &mut Vec<Event>) {
+        let Some(link) = self.rdma.links.get_mut(&name) else {
+            return;
+        };
+        let (owner, closed) = (link.owner, link.phase == Phase::Closed);
+        match happening {
+            Happening::Drained => {
+                self.rdma.links.remove(&name);
+                self.rdma.keys.close_windows(|link| link == name);
+                return events.push(Event::Link(owner, happening));
+            }
+            Happening::Received { receive, .. } if closed && link.shape.receives.is_none() => {
+                return events.push(Event::Returned(receive));
+            }
+            Happening::Received { .. } => link.unpolled = link.unpolled.saturating_sub(1),
+            Happening::Retired(count) => {
+                let done = usize::try_from(count - link.retired).expect("within the queue");
+                link.sends.drain(..done);
+                link.retired = count;
+            }
+            Happening::Established(_) | Happening::Lost(_) => {}
+        }
+        if !closed {
+            events.push(Event::Link(owner, happening));
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! Devices, and the connection manager: routes, requests, accepts, rejects and disconnects.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use farblock_common::memory::Region;
+use farblock_common::port::Descriptor;
+use farblock_common::port::rdma::{
+    Access, Device, Dialing, Endpoint, Happening, Lane, Limits, Loss, Registration, Result, Terms,
+};
+use farblock_target::embed::Arrival;
+
+use super::Phase;
+use crate::world::cable::Path;
+use crate::world::{Machine, World, release, with};
+
+/// Private data arrives padded to what InfiniBand has room for.
+const PADDED: usize = 56;
+
+struct Card(Machine);
+
+impl Device for Card {
+    fn name(&self) -> &str {
+        "fake0"
+    }
+
+    fn limits(&self) -> Limits {
+        with(|world| world.limits(self.0))
+    }
+
+    fn is_gone(&self) -> bool {
+        false
+    }
+
+    fn register(&self, region: &Region, remote: Access) -> Result<Registration> {
+        Ok(with(|world| world.register(self.0, region, remote)))
+    }
+
+    fn lane(&self, shared_receives: u32) -> Result<Box<dyn Lane>> {
+        let lane = with(|world| world.open_lane(self.0, shared_receives));
+        Ok(Box::new(lane))
+    }
+}
+
+pub struct Resolver {
+    host: Machine,
+    signal: Descriptor,
+    /// The address, and then the route.
+    steps_left: u8,
+}
+
+impl Dialing for Resolver {
+    fn descriptor(&self) -> Descriptor {
+        self.signal
+    }
+
+    fn advance(&mut self) -> Result<Option<Box<dyn Endpoint>>> {
+        with(|world| {
+            if !world.is_readable(self.signal) {
+                return Ok(None);
+            }
+            world.set_readable(self.signal, false);
+            self.steps_left -= 1;
+            if self.steps_left > 0 {
+                world.resolve(self.signal);
+                return Ok(None);
+            }
+            Ok(Some(Box::new(End {
+                machine: self.host,
+                other: Machine::TARGET,
+                path: world.cables.connect(self.host),
+                request: None,
+            }) as _))
+        })
+    }
+}
+
+impl Drop for Resolver {
+    fn drop(&mut self) {
+        release(|world| world.close_signal(self.signal));
+    }
+}
+
+pub struct End {
+    pub machine: Machine,
+    other: Machine,
+    pub path: Path,
+    /// The link that asks, and for what.
+    pub request: Option<(Descriptor, Terms)>,
+}
+
+impl End {
+    fn refuse(&mut self, private_data: Vec<u8>) {
+        if let Some((link, _)) = self.request.take() {
+            let lose = move |world: &mut World| world.lose_link(link, Loss::Rejected(private_data));
+            release(|world| _ = world.transmit(self.path, lose));
+        }
+    }
+}
+
+impl Endpoint for End {
+    fn device(&self) -> Arc<dyn Device> {
+        with(|world| {
+            let device = world.rdma.devices.entry(self.machine);
+            Arc::clone(device.or_insert_with(|| Arc::new(Card(self.machine))))
+        })
+    }
+
+    fn local(&self) -> SocketAddr {
+        self.machine.address()
+    }
+
+    fn peer(&self) -> SocketAddr {
+        self.other.address()
+    }
+
+    fn request(&self) -> Option<&Terms> {
+        self.request.as_ref().map(|(_, terms)| terms)
+    }
+
+    fn reject(mut self: Box<Self>, private_data: &[u8]) {
+        self.refuse(private_data.into());
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        self.refuse(Vec::new());
+    }
+}
+
+impl World {
+    pub(in crate::world) fn dial(&mut self, host: Machine) -> Resolver {
+        let signal = self.new_signal();
+        self.resolve(signal);
+        Resolver {
+            host,
+            signal,
+            steps_left: 2,
+        }
+    }
+
+    fn resolve(&mut self, signal: Descriptor) {
+        let latency = self.hardware.latency;
+        self.within(latency, move |world| world.set_readable(signal, true));
+    }
+
+    pub(super) fn establish(&mut self, name: Descriptor, terms: &Terms) {
+        let machine = self.link(name).machine;
+        let limits = self.limits(machine);
+        assert!(
+            terms.initiator_depth <= limits.initiator_depth
+                && terms.responder_resources <= limits.responder_resources,
+            "{terms:?} are beyond the device's {limits:?}"
+        );
+        let mut terms = terms.clone();
+        terms.private_data.resize(PADDED, 0);
+        match self.live_link(name).map(|link| (link.phase, link.peer)) {
+            Some((Phase::Attached, None)) => self.request(name, terms),
+            Some((Phase::Attached, Some(peer))) => self.accept(name, peer, terms),
+            Some(_) => panic!("a link was established twice"),
+            None => {}
+        }
+    }
+
+    fn request(&mut self, name: Descriptor, terms: Terms) {
+        let link = self.link(name);
+        link.phase = Phase::Requesting;
+        let (host, path) = (link.machine, link.path);
+        let seen_from_there = Terms {
+            initiator_depth: terms.responder_resources,
+            responder_resources: terms.initiator_depth,
+            ..terms
+        };
+        self.transmit(path, move |world| {
+            if world.listening {
+                world.arrivals.push_back(Arrival::Rdma(Box::new(End {
+                    machine: Machine::TARGET,
+                    other: host,
+                    path: path.reversed(),
+                    request: Some((name, seen_from_there)),
+                })));
+            } else {
+                let refuse = move |world: &mut Self| world.lose_link(name, Loss::Refused);
+                world.transmit(path.reversed(), refuse);
+            }
+        });
+    }
+
+    fn accept(&mut self, name: Descriptor, peer: Descriptor, terms: Terms) {
+        let link = self.link(name);
+        let asked = link.request.take().expect("a request");
+        assert!(
+            terms.initiator_depth <= asked.initiator_depth,
+            "the target would have more READs outstanding than the host answers"
+        );
+        (link.phase, link.may_read) = (Phase::Ready, terms.initiator_depth > 0);
+        let path = link.path;
+        self.transmit(path, move |world| {
+            let Some(link) = world.live_link(peer) else {
+                return world.hang_up(path.reversed(), name);
+            };
+            (link.phase, link.peer) = (Phase::Ready, Some(name));
+            link.may_read = terms.responder_resources.min(asked.responder_resources) > 0;
+            world.announce(peer, Happening::Established(terms.private_data));
+            world.transmit(path.reversed(), move |world| {
+                // The first messages may overtake this.
+                world.within(world.hardware.latency, move |world| {
+                    if world.live_link(name).is_some() {
+                        world.announce(name, Happening::Established(Vec::new()));
+                    }
+                });
+            });
+        });
+    }
+
+    /// Tells `peer` that the connection is over.
+    pub(super) fn hang_up(&mut self, path: Path, peer: Descriptor) {
+        self.transmit(path, move |world| world.lose_link(peer, Loss::Disconnected));
+    }
+}

@@ -1,0 +1,110 @@
+//! RDMA devices that are strict about the rules of verbs.
+
+mod keys;
+mod lane;
+mod manager;
+mod transfer;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+
+use farblock_common::port::Descriptor;
+use farblock_common::port::rdma::{Device, Error, Happening, Limits, Loss, Receive, Shape, Terms};
+use farblock_common::slab::Key;
+
+use super::cable::Path;
+use super::{Machine, World};
+
+#[derive(Default)]
+pub struct State {
+    devices: BTreeMap<Machine, Arc<dyn Device>>,
+    keys: keys::Table,
+    lanes: BTreeMap<Descriptor, lane::State>,
+    links: BTreeMap<Descriptor, Link>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    /// It takes receives.
+    Attached,
+    /// It has asked for a connection.
+    Requesting,
+    Ready,
+    /// In the error state, which flushes all that is posted.
+    Failed,
+    /// The same, by its owner's wish.
+    Closed,
+}
+
+/// A queue pair.
+struct Link {
+    machine: Machine,
+    lane: Descriptor,
+    owner: Key,
+    shape: Shape,
+    phase: Phase,
+    path: Path,
+    peer: Option<Descriptor>,
+    /// What the peer asked for, if it dialled.
+    request: Option<Terms>,
+    /// Whether its peer will answer RDMA READs and atomics.
+    may_read: bool,
+    /// The requests that its owner has not yet seen complete.
+    sends: VecDeque<transfer::Posted>,
+    retired: u64,
+    acknowledged: u64,
+    receives: VecDeque<Receive>,
+    /// Its receives that are used up, and whose completions have not been polled.
+    unpolled: usize,
+    /// What has arrived, and waits for a receive.
+    inbound: VecDeque<transfer::Packet>,
+}
+
+impl State {
+    pub fn ends(&self) -> impl Iterator<Item = (Descriptor, Path)> {
+        self.links.iter().map(|(&name, link)| (name, link.path))
+    }
+
+    /// Drops a machine's queue pairs, and tells nobody.
+    pub fn forget(&mut self, machine: Machine) {
+        self.links.retain(|_, link| link.machine != machine);
+    }
+}
+
+impl World {
+    pub(super) fn fail_link(&mut self, name: Descriptor, cause: &'static str) {
+        let error = Error {
+            call: "a work request",
+            cause: io::Error::other(cause),
+        };
+        self.lose_link(name, Loss::Failed(error));
+    }
+
+    fn lose_link(&mut self, name: Descriptor, loss: Loss) {
+        if let Some(link) = self.live_link(name) {
+            tracing::trace!("link {} is lost: {loss}", name.0);
+            link.phase = Phase::Failed;
+            link.inbound.clear();
+            self.announce(name, Happening::Lost(loss));
+        }
+    }
+
+    fn live_link(&mut self, name: Descriptor) -> Option<&mut Link> {
+        let link = self.rdma.links.get_mut(&name);
+        link.filter(|link| link.phase < Phase::Failed)
+    }
+
+    fn link(&mut self, name: Descriptor) -> &mut Link {
+        let link = self.rdma.links.get_mut(&name);
+        link.expect("a link was used after it had drained")
+    }
+
+    fn limits(&self, machine: Machine) -> Limits {
+        if machine == Machine::TARGET {
+            self.hardware.target_device
+        } else {
+            self.hardware.host_device
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! A work request's way: onto the wire, into the peer's memory, and back as an acknowledgement.
+
+use std::time::Duration;
+
+use farblock_common::port::Descriptor;
+use farblock_common::port::rdma::{Access, Atomic, Happening, Receive, Request, Work};
+use farblock_common::wire::{ConnectData, IDENTIFY_SIZE, Remote};
+
+use super::lane::key_of;
+use super::{Link, Phase};
+use crate::world::{Pinned, World};
+
+/// The first pause after "receiver not ready". Later ones are longer only to save the run's time.
+const NOT_READY_PAUSE: Duration = Duration::from_micros(100);
+
+pub struct Posted {
+    request: Request,
+    source: Option<Pinned>,
+}
+
+pub enum Packet {
+    Send(Vec<u8>),
+    Write(Vec<u8>, Remote, Option<u32>),
+    Read(usize, Remote),
+    Atomic(Atomic, Remote),
+    /// A local request, which only keeps its place in the order of completions.
+    Nothing,
+}
+
+impl World {
+    pub(super) fn post(&mut self, name: Descriptor, request: Request) {
+        let link = self.link(name);
+        assert!(link.phase >= Phase::Ready, "a send before the connection");
+        assert!(
+            link.sends.len() < link.shape.sends as usize,
+            "a send queue is full"
+        );
+        let (machine, path, peer, live) = (link.machine, link.path, link.peer, link.phase);
+        if let Some(local) = request.work.memory() {
+            self.check_local(machine, local);
+        }
+        let packet = self.pack(name, &request.work);
+        let source = match &request.work {
+            Work::Send { body: from, .. } | Work::Write { from, .. } => from.clone(),
+            _ => None,
+        };
+        let source = source.map(|local| Pinned::new(local.span, &self.disk));
+        self.link(name).sends.push_back(Posted { request, source });
+        if let (Phase::Ready, Some(peer)) = (live, peer) {
+            let delay = self.transmit(path, move |world| world.arrive(name, peer, packet));
+            self.expect_answer(name, delay);
+        }
+    }
+
+    fn pack(&mut self, name: Descriptor, work: &Work) -> Packet {
+        let Link {
+            machine, may_read, ..
+        } = *self.link(name);
+        let limits = self.limits(machine);
+        let memory = work.memory().map(|local| &local.span);
+        let payload = || memory.map(|span| span.to_vec()).unwrap_or_default();
+        match *work {
+            Work::Send { head, .. } => {
+                let body = self.on_the_wire(name, payload());
+                Packet::Send([head.as_bytes(), &body].concat())
+            }
+            Work::SendAndInvalidate { .. } => panic!("our initiator asks for no invalidation"),
+            Work::Write { to, immediate, .. } => {
+                assert!(limits.immediate || immediate.is_none(), "no immediates");
+                Packet::Write(self.on_the_wire(name, payload()), to, immediate)
+            }
+            Work::Read { ref into, from } => {
+                assert!(may_read, "an RDMA READ with a depth of 0 never completes");
+                Packet::Read(into.span.len(), from)
+            }
+            Work::Atomic { ref into, at, op } => {
+                assert!(may_read && limits.atomics, "the link has no atomics");
+                assert!(into.span.len() == 8 && at.address.is_multiple_of(8));
+                Packet::Atomic(op, at)
+            }
+            Work::Bind(window) => {
+                self.rdma.keys.bind(name, key_of(window));
+                Packet::Nothing
+            }
+        }
+    }
+
+    /// Checksums cover a volume's blocks only, so noise spares what could be anything else.
+    fn on_the_wire(&mut self, name: Descriptor, mut payload: Vec<u8>) -> Vec<u8> {
+        let len = payload.len();
+        if len >= 512 && len % ConnectData::SIZE != 0 || len > IDENTIFY_SIZE {
+            let path = self.link(name).path;
+            self.damage(path, &mut payload);
+        }
+        payload
+    }
+
+    /// The sender gives up if a packet of its request takes this long.
+    fn expect_answer(&mut self, sender: Descriptor, delay: Duration) {
+        if delay > self.hardware.retry_time {
+            self.at(self.now + self.hardware.retry_time, move |world| {
+                world.fail_link(sender, "transport retry counter exceeded");
+            });
+        }
+    }
+
+    fn arrive(&mut self, sender: Descriptor, name: Descriptor, packet: Packet) {
+        let Some(link) = self.live_link(name) else {
+            return self.expect_answer(sender, Duration::MAX);
+        };
+        link.inbound.push_back(packet);
+        if link.inbound.len() == 1 {
+            self.respond(sender, name, NOT_READY_PAUSE);
+        }
+    }
+
+    fn respond(&mut self, sender: Descriptor, name: Descriptor, pause: Duration) {
+        loop {
+            let Some(link) = self.live_link(name) else {
+                return self.expect_answer(sender, Duration::MAX);
+            };
+            let path = link.path;
+            let receive = match link.inbound.front() {
+                None => return,
+                Some(Packet::Send(_) | Packet::Write(_, _, Some(_))) => {
+                    let Some(receive) = self.take_receive(name) else {
+                        self.note("dry shared receive queues");
+                        let again = move |world: &mut Self| world.respond(sender, name, 2 * pause);
+                        return self.at(self.now + pause.min(Duration::from_millis(50)), again);
+                    };
+                    Some(receive)
+                }
+                Some(_) => None,
+            };
+            let packet = self.link(name).inbound.pop_front().expect("just seen");
+            let delay = if let Some(answer) = self.execute(name, packet, receive) {
+                self.transmit(path, move |world| world.acknowledge(sender, &answer))
+            } else {
+                self.note("dead keys");
+                self.fail_link(name, "the peer used a dead key");
+                self.transmit(path, move |world| world.fail_link(sender, "access error"))
+            };
+            self.expect_answer(sender, delay);
+        }
+    }
+
+    /// A queue of one's own must never be empty. Many hosts can outrun a shared one, and must wait.
+    fn take_receive(&mut self, name: Descriptor) -> Option<Receive> {
+        let link = self.link(name);
+        if link.shape.receives.is_some() {
+            link.unpolled += 1;
+            return Some(link.receives.pop_front().expect("receiver not ready"));
+        }
+        let lane = link.lane;
+        *self.seen.entry("shared receives").or_default() += 1;
+        self.lane(lane).shared.pop_front()
+    }
+
+    /// Does what the packet says, and returns the data that answers it.
+    fn execute(
+        &mut self,
+        name: Descriptor,
+        packet: Packet,
+        receive: Option<Receive>,
+    ) -> Option<Vec<u8>> {
+        let (len, immediate) = match packet {
+            Packet::Send(bytes) => {
+                let (Receive { head, body }, mut rest) = (receive.as_ref()?, &bytes[..]);
+                for local in [head].into_iter().chain(body) {
+                    let part = rest.split_off(..local.span.len().min(rest.len()))?;
+                    local.span.write(0, part);
+                }
+                assert!(rest.is_empty(), "a SEND is longer than its receive");
+                (bytes.len(), None)
+            }
+            Packet::Write(bytes, to, immediate) => {
+                if !bytes.is_empty() {
+                    (self.reach(name, to, bytes.len(), Access::WRITE)?).write(0, &bytes);
+                }
+                (bytes.len(), immediate)
+            }
+            Packet::Read(len, from) => {
+                let bytes = self.reach(name, from, len, Access::READ)?.to_vec();
+                return Some(self.on_the_wire(name, bytes));
+            }
+            Packet::Atomic(op, at) => {
+                let (word, mut bytes) = (self.reach(name, at, 8, Access::ATOMIC)?, [0; 8]);
+                word.read(0, &mut bytes);
+                let new = match (op, u64::from_ne_bytes(bytes)) {
+                    (Atomic::FetchAndAdd(addend), old) => old.wrapping_add(addend),
+                    (Atomic::CompareAndSwap { expected, new }, old) if old == expected => new,
+                    (Atomic::CompareAndSwap { .. }, old) => old,
+                };
+                word.write(0, &new.to_ne_bytes());
+                return Some(bytes.into());
+            }
+            Packet::Nothing => (0, None),
+        };
+        if let Some(receive) = receive {
+            let received = Happening::Received {
+                receive,
+                len,
+                immediate,
+            };
+            self.enqueue(name, received);
+        }
+        Some(Vec::new())
+    }
+
+    fn acknowledge(&mut self, name: Descriptor, answer: &[u8]) {
+        let Some(link) = self.live_link(name) else {
+            return;
+        };
+        let index = usize::try_from(link.acknowledged - link.retired).expect("within the queue");
+        link.acknowledged += 1;
+        let Posted { request, source } = &link.sends[index];
+        if let Some(source) = source {
+            source.check(&request.work);
+        } else if let Some(into) = request.work.memory() {
+            into.span.write(0, answer);
+        }
+        if request.signaled {
+            let count = link.acknowledged;
+            self.enqueue(name, Happening::Retired(count));
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! Sockets, with a window, short transfers, resets and time-outs.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use farblock_common::memory::Span;
+use farblock_common::port::{Descriptor, Stream};
+use farblock_target::embed::Arrival;
+use rustix::io::Errno;
+
+use super::cable::Path;
+use super::ring::Caller;
+use super::{Machine, World, release, with};
+
+/// How long a kernel retransmits.
+const PATIENCE: Duration = Duration::from_secs(40);
+/// The ICReq and the ICResp, which no digest protects.
+const UNPROTECTED: usize = 128;
+
+pub struct State {
+    pub machine: Machine,
+    /// Where its bytes go.
+    pub path: Option<Path>,
+    peer: Option<Descriptor>,
+    sent: usize,
+    /// How many of them the peer's application has taken, as far as we know.
+    taken: usize,
+    unread: VecDeque<u8>,
+    /// No more will be received.
+    ended: bool,
+    shut: bool,
+    error: Option<Errno>,
+    connecting: Option<Caller>,
+    receiving: Option<(Caller, Vec<Span>)>,
+    sending: Option<(Caller, Vec<Span>)>,
+}
+
+pub struct Socket(Descriptor);
+
+impl Stream for Socket {
+    fn descriptor(&self) -> Descriptor {
+        self.0
+    }
+
+    fn shut_down(&self) {
+        with(|world| world.shut_down(self.0));
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        release(|world| {
+            world.shut_down(self.0);
+            world.sockets.remove(&self.0);
+        });
+    }
+}
+
+impl World {
+    pub(super) fn open_socket(&mut self, machine: Machine) -> Socket {
+        let name = self.name();
+        let state = State {
+            machine,
+            path: None,
+            peer: None,
+            sent: 0,
+            taken: 0,
+            unread: VecDeque::new(),
+            ended: false,
+            shut: false,
+            error: None,
+            connecting: None,
+            receiving: None,
+            sending: None,
+        };
+        self.sockets.insert(name, state);
+        Socket(name)
+    }
+
+    pub(super) fn connect(&mut self, caller: Caller, name: Descriptor) {
+        let host = self.socket(name).machine;
+        let path = self.cables.connect(host);
+        let socket = self.socket(name);
+        (socket.path, socket.connecting) = (Some(path), Some(caller));
+        self.transmit(path, move |world| {
+            if !world.listening {
+                return world.reset(path.reversed(), name, Errno::CONNREFUSED);
+            }
+            let accepted = world.open_socket(Machine::TARGET);
+            let peer = accepted.0;
+            let socket = world.socket(peer);
+            (socket.path, socket.peer) = (Some(path.reversed()), Some(name));
+            world.arrivals.push_back(Arrival::Tcp {
+                stream: Box::new(accepted),
+                local: Machine::TARGET.address(),
+                peer: host.address(),
+                trusted: false,
+            });
+            world.segment(peer, move |socket| socket.peer = Some(peer));
+        });
+    }
+
+    pub(super) fn receive(&mut self, caller: Caller, name: Descriptor, into: Vec<Span>) {
+        let earlier = self.socket(name).receiving.replace((caller, into));
+        assert!(earlier.is_none(), "two receives race on one socket");
+        self.serve(name);
+    }
+
+    pub(super) fn send(&mut self, caller: Caller, name: Descriptor, from: Vec<Span>) {
+        let earlier = self.socket(name).sending.replace((caller, from));
+        assert!(earlier.is_none(), "two sends race on one socket");
+        self.serve(name);
+    }
+
+    /// Drops this caller's operations, and counts them.
+    pub(super) fn cancel_on_sockets(&mut self, caller: Caller) -> usize {
+        let cancel = |socket: &mut State| {
+            let theirs = |op: &mut (Caller, _)| op.0 == caller;
+            usize::from(socket.connecting.take_if(|op| *op == caller).is_some())
+                + usize::from(socket.receiving.take_if(theirs).is_some())
+                + usize::from(socket.sending.take_if(theirs).is_some())
+        };
+        self.sockets.values_mut().map(cancel).sum()
+    }
+
+    /// Resets one end. The other learns of it when it next sends.
+    pub(super) fn abort_socket(&mut self, name: Descriptor) {
+        self.fail_socket(name, Errno::CONNRESET);
+    }
+
+    fn shut_down(&mut self, name: Descriptor) {
+        if let Some(socket) = self.sockets.get_mut(&name)
+            && !std::mem::replace(&mut socket.shut, true)
+        {
+            socket.ended = true;
+            self.segment(name, |peer| peer.ended = true);
+            self.serve(name);
+        }
+    }
+
+    fn fail_socket(&mut self, name: Descriptor, error: Errno) {
+        if let Some(socket) = self.sockets.get_mut(&name) {
+            socket.error.get_or_insert(error);
+            self.serve(name);
+        }
+    }
+
+    fn reset(&mut self, path: Path, name: Descriptor, error: Errno) {
+        self.transmit(path, move |world| world.fail_socket(name, error));
+    }
+
+    /// Sends something to the peer's socket, which answers with a reset if it is gone.
+    fn segment(&mut self, name: Descriptor, arrive: impl FnOnce(&mut State) + 'static) {
+        let socket = self.socket(name);
+        let (Some(path), Some(peer), None) = (socket.path, socket.peer, socket.error) else {
+            return;
+        };
+        let delay = self.transmit(path, move |world| match world.sockets.get_mut(&peer) {
+            Some(socket) if socket.error.is_none() => {
+                arrive(socket);
+                world.serve(peer);
+            }
+            _ => world.reset(path.reversed(), name, Errno::CONNRESET),
+        });
+        if delay > PATIENCE {
+            let give_up = move |world: &mut Self| world.fail_socket(name, Errno::TIMEDOUT);
+            self.at(self.now + PATIENCE, give_up);
+        }
+    }
+
+    /// Completes what can be completed.
+    fn serve(&mut self, name: Descriptor) {
+        let window = self.hardware.window;
+        let socket = self.socket(name);
+        let failure = socket.error.or(socket.shut.then_some(Errno::PIPE));
+        let connected = socket.peer.is_some() || failure.is_some();
+        let readable = !socket.unread.is_empty() || socket.ended || failure.is_some();
+        let room = window - (socket.sent - socket.taken);
+        let connecting = socket.connecting.take_if(|_| connected);
+        let receiving = socket.receiving.take_if(|_| readable);
+        let sending = socket.sending.take_if(|_| room > 0 || failure.is_some());
+
+        if let Some(caller) = connecting {
+            self.complete(caller, failure.map_or(Ok(0), Err));
+        }
+        if let Some((caller, into)) = receiving {
+            let result = self.copy_out(name, &into);
+            self.complete(caller, result);
+        }
+        if let Some((caller, from)) = sending {
+            let result = failure.map_or_else(|| Ok(self.copy_in(name, &from, room)), Err);
+            self.complete(caller, result);
+        }
+    }
+
+    fn copy_out(&mut self, name: Descriptor, into: &[Span]) -> Result<usize, Errno> {
+        let socket = self.socket(name);
+        socket.error.map_or(Ok(()), Err)?;
+        let mut total = 0;
+        for span in into {
+            let count = span.len().min(socket.unread.len());
+            span.write(0, &socket.unread.make_contiguous()[..count]);
+            socket.unread.drain(..count);
+            total += count;
+        }
+        if total > 0 {
+            self.segment(name, move |peer| peer.taken += total);
+        }
+        Ok(total)
+    }
+
+    fn copy_in(&mut self, name: Descriptor, from: &[Span], room: usize) -> usize {
+        let mut total = room.min(from.iter().map(Span::len).sum());
+        if self.one_in(8) {
+            total = self.rng.usize(1..=total);
+        }
+        let (mut bytes, mut filled) = (vec![0; total], 0);
+        for span in from {
+            let count = span.len().min(total - filled);
+            span.read(0, &mut bytes[filled..filled + count]);
+            filled += count;
+        }
+        let socket = self.socket(name);
+        let (path, protected) = (socket.path, socket.sent >= UNPROTECTED);
+        socket.sent += total;
+        if protected {
+            self.damage(path.expect("a connected socket"), &mut bytes);
+        }
+        let rest = bytes.split_off(self.rng.usize(1..=2 * total).min(total));
+        for piece in [bytes, rest].into_iter().filter(|piece| !piece.is_empty()) {
+            self.segment(name, move |peer| peer.unread.extend(piece));
+        }
+        total
+    }
+
+    fn socket(&mut self, name: Descriptor) -> &mut State {
+        let socket = self.sockets.get_mut(&name);
+        socket.expect("a socket was closed before its operation was submitted")
+    }
+}
