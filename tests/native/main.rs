@@ -8,4 +8,5 @@ mod lesser_target;
 mod malformed;
 mod mount;
 mod mount_options;
+mod operations;
 mod stream;

@@ -4,6 +4,7 @@
 pub mod demo;
 pub mod file;
 pub mod mount;
+pub mod operations;
 pub mod refusals;
 
 /// Makes a test of each named scenario: `scenarios!(Tcp, mount: first, second);`
