@@ -3,10 +3,10 @@
 mod bad_input;
 mod fast_path;
 mod faults;
+mod keys;
 mod linux_host;
+mod many_hosts;
 mod mount;
 mod nvmet;
-mod keys;
-mod many_hosts;
 mod one_sided;
 mod verbs;

@@ -31,6 +31,11 @@ pub enum LogFormat {
 /// Starts the log. It starts no thread until it has suppressed something.
 pub fn start(format: LogFormat) {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into());
+    // fuser logs each operation that a disk lacks, and each error that it also returns.
+    let filter = match std::env::var_os(EnvFilter::DEFAULT_ENV) {
+        Some(_) => filter.from_env_lossy(),
+        None => filter.parse_lossy("info,fuser=off"),
+    };
     let lines = fmt::layer()
         .with_writer(|| InertLines)
         .with_ansi(false)
@@ -41,7 +46,7 @@ pub fn start(format: LogFormat) {
         LogFormat::Text if journal_keeps_time => lines.with_target(false).without_time().boxed(),
         LogFormat::Text => lines.with_target(false).boxed(),
     };
-    let layers = tracing_subscriber::registry().with(filter.from_env_lossy());
+    let layers = tracing_subscriber::registry().with(filter);
     layers.with(RateLimit::default()).with(lines).init();
 }
 

@@ -19,8 +19,10 @@ use crate::Namespace;
 const FRESH: Duration = Duration::from_secs(1);
 /// The unit of `st_blocks`.
 const SECTOR: u32 = 512;
-/// The transfer size that `stat` recommends.
-const GOOD_TRANSFER: u32 = 4096;
+/// The unit in which a loop device discards.
+const BLOCK: u32 = 4096;
+/// What `stat` recommends. Nothing reads ahead, so each of a program's reads is a round trip.
+const GOOD_TRANSFER: u32 = 64 << 10;
 const LONGEST_NAME: u32 = 255;
 
 /// Whose the files are, and who may use them.
@@ -203,7 +205,7 @@ impl Filesystem for Tree {
         let files = self.files();
         let sectors = files.iter().map(|(file, _)| file.size / u64::from(SECTOR));
         let (sectors, count) = (sectors.fold(0, u64::saturating_add), files.len() as u64);
-        reply.statfs(sectors, 0, 0, count, 0, GOOD_TRANSFER, LONGEST_NAME, SECTOR);
+        reply.statfs(sectors, 0, 0, count, 0, BLOCK, LONGEST_NAME, SECTOR);
     }
 
     fn mknod(

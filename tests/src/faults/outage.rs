@@ -119,7 +119,7 @@ pub fn io_fails_once_the_target_is_given_up(transport: Transport) {
 fn flood(sandbox: &Sandbox, mount: &Mount) -> crate::Process {
     let fio = sandbox.spawn(&format!(
         "fio --name=flood --filename={} --thread --clocksource=clock_gettime --direct=1 \
-         --ioengine=libaio --rw=randread --norandommap --bs=1M --iodepth=24 --io_size=24M",
+         --ioengine=libaio --rw=randread --bs=1M --iodepth=4 --numjobs=5",
         mount.file()
     ));
     wait_until("the buffers to run out", || {
