@@ -74,7 +74,7 @@ impl Memory {
             max_transfer: limits::TRANSFER.min(1 << (pool / 4).ilog2()),
             shared_receives,
             register_with_ring,
-            mappings: (lockable - spoken_for).saturating_sub((lockable / 4).min(ALL_POOLS)),
+            mappings: lockable.saturating_sub(spoken_for + (lockable / 4).min(ALL_POOLS)),
         })
     }
 }
