@@ -8,24 +8,38 @@
 
 use std::process::ExitCode;
 
-use farblock_initiator::{Client, Options};
+use farblock_initiator::{Options, Request, Session};
 
-fn count(
-    url: &str,
-    times: &str,
-    source: Option<&String>,
-) -> Result<u64, Box<dyn std::error::Error>> {
+const IN_FLIGHT: usize = 32;
+
+type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
+
+/// Adds to the word so many times, and returns what the last addition found there.
+fn add(session: &mut Session, addend: u64, mut times: u64) -> Outcome<u64> {
+    let mut found = 0;
+    while times > 0 || session.outstanding() > 0 {
+        while times > 0 && session.outstanding() < IN_FLIGHT {
+            session.submit(0, Request::FetchAndAdd { offset: 0, addend });
+            times -= 1;
+        }
+        session.wait(None);
+        while let Some(done) = session.completion() {
+            // After `Error::OutcomeUnknown`, trying again could count twice.
+            found = done.result?;
+        }
+    }
+    Ok(found)
+}
+
+fn count(url: &str, times: &str, source: Option<&String>) -> Outcome<u64> {
     let mut options = Options::default();
     options.host_address = source.map(|address| address.parse()).transpose()?;
-    (options.io_queues, options.buffer_memory) = (1, 4096);
-    let mut client = Client::connect(&url.parse()?, &options)?;
-    for _ in 0..times.parse::<u64>()? {
-        // After `Error::OutcomeUnknown`, trying again could count twice.
-        client.fetch_and_add(0, 1)?;
-    }
+    (options.io_queues, options.buffer_memory) = (1, 0);
+    let mut session = Session::connect(&url.parse()?, &options)?;
+    add(&mut session, 1, times.parse()?)?;
     // Only another atomic is sure to see a whole word.
-    let count = client.fetch_and_add(0, 0)?;
-    client.close()?;
+    let count = add(&mut session, 0, 1)?;
+    session.close()?;
     Ok(count)
 }
 

@@ -1,5 +1,6 @@
 //! End-to-end tests on real verbs and against Linux's NVMe drivers. `tools/test --lab` runs them.
 
+mod allocation;
 mod bad_input;
 mod fast_path;
 mod faults;

@@ -15,6 +15,7 @@
 //! has a deadline. Whatever was started ends when it is dropped, and shows its log if the test is
 //! failing.
 
+pub mod allocation;
 pub mod faults;
 pub mod fio;
 pub mod linux;

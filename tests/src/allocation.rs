@@ -1,0 +1,127 @@
+//! Neither the target nor the initiator's library allocates for an I/O.
+//!
+//! Both run in the test's own process, whose allocator counts for every thread.
+
+use farblock_initiator::{Options, Request, Session};
+use farblock_target::{Backend, ImageSpec, OneSided, Policy, Settings, Target, VolumeSpec};
+use stats_alloc::INSTRUMENTED_SYSTEM;
+
+use crate::{Sandbox, Transport};
+
+const DEPTH: usize = 16;
+const ROUND: u64 = 48;
+/// Tables grow to their working size at first, and housekeeping may fall in any one round.
+const MOST_ROUNDS: usize = 20;
+
+type Job = (&'static str, fn(&Session, u64) -> Request);
+
+const JOBS: [Job; 10] = [
+    ("a read", |it, offset| read(it, offset, 4096)),
+    ("a large read", |it, offset| read(it, offset, 64 << 10)),
+    ("an unaligned read", |it, offset| read(it, offset + 1, 1000)),
+    ("a write", |it, offset| write(it, offset, 4096, false)),
+    ("a large write", |it, offset| {
+        write(it, offset, 64 << 10, false)
+    }),
+    ("a durable write", |it, offset| {
+        write(it, offset, 4096, true)
+    }),
+    ("a write to a shared block", |it, _| write(it, 1, 10, false)),
+    ("a flush", |_, _| Request::Flush),
+    ("a discard", |_, offset| Request::Discard {
+        offset,
+        length: 4096,
+    }),
+    ("zeroing", |_, offset| Request::WriteZeroes {
+        offset,
+        length: 4096,
+        deallocate: true,
+    }),
+];
+
+fn read(session: &Session, offset: u64, len: usize) -> Request {
+    let buffer = session.buffers().take(len).unwrap();
+    Request::Read { offset, buffer }
+}
+
+fn write(session: &Session, offset: u64, len: usize, fua: bool) -> Request {
+    Request::Write {
+        offset,
+        buffer: session.buffers().take(len).unwrap(),
+        fua,
+    }
+}
+
+fn allocations() -> usize {
+    let stats = INSTRUMENTED_SYSTEM.stats();
+    stats.allocations + stats.reallocations
+}
+
+/// How many allocations a round of a job's requests takes.
+fn round(session: &mut Session, (_, request): Job) -> usize {
+    let (before, mut offsets) = (allocations(), (0..ROUND).map(|index| index << 16));
+    loop {
+        for offset in offsets.by_ref().take(DEPTH - session.outstanding()) {
+            session.submit(0, request(session, offset));
+        }
+        if session.outstanding() == 0 {
+            return allocations() - before;
+        }
+        session.wait(None);
+        while let Some(completion) = session.completion() {
+            completion.result.unwrap();
+        }
+    }
+}
+
+/// Runs every kind of request on both backends. The program's global allocator must be
+/// [`INSTRUMENTED_SYSTEM`], and no other test may be running in it.
+pub fn none_for_an_io(transport: Transport) {
+    let sandbox = Sandbox::new();
+    let _store = sandbox.tmpfs("store", "16M");
+    assert!(allocations() > 0, "the allocator does not count");
+    let one_sided = (transport == Transport::Rdma).then_some(OneSided::Read);
+    let cases = [
+        (Backend::Uring, None, false),
+        (Backend::Mmap, one_sided, false),
+        (Backend::Mmap, None, true),
+    ];
+    for (index, (backend, one_sided, checksums)) in cases.into_iter().enumerate() {
+        let volume = VolumeSpec {
+            name: "disk".into(),
+            image: ImageSpec {
+                path: sandbox.path(format!("store/{index}.img")),
+                size: Some(4 << 20),
+                backend: Some(backend),
+                ..ImageSpec::default()
+            },
+            policy: Policy {
+                any_host: true,
+                ..Policy::default()
+            },
+            one_sided,
+            ..VolumeSpec::default()
+        };
+        let listen = format!("{transport}://{}:0", transport.address());
+        let settings = Settings {
+            listen: vec![listen.parse().unwrap()],
+            state_directory: sandbox.path("state"),
+            ..Settings::default()
+        };
+        let target = Target::start(settings, vec![volume]).unwrap();
+        let mut options = Options::default();
+        (options.checksums, options.buffer_memory) = (checksums, 2 << 20);
+        let mut session = Session::connect(&target.status().listeners[0].url, &options).unwrap();
+        for job in JOBS {
+            let mut counts = (0..MOST_ROUNDS).map(|_| round(&mut session, job));
+            assert!(
+                counts.any(|count| count == 0),
+                "{} allocates on {backend:?}, {} times in {ROUND}",
+                job.0,
+                round(&mut session, job)
+            );
+        }
+        session.close().unwrap();
+        target.shutdown().unwrap();
+    }
+}
