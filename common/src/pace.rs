@@ -7,6 +7,12 @@ use crate::port::Ring;
 /// The longest that a thread polls for work before it sleeps, unless FARBLOCK_POLL_US says otherwise.
 const DEFAULT_PATIENCE: Duration = Duration::from_micros(100);
 
+/// A yield that takes this long gave the core to a thread that uses whole time slices.
+const LOST_SLICE: Duration = Duration::from_millis(1);
+/// Polling then stops for so many times as long, up to a second. A sleeper is woken ahead of such
+/// threads, and one that yields queues behind them.
+const ABSTINENCE: u32 = 64;
+
 /// One thread's event loop.
 pub trait Engine {
     /// Does what can be done without waiting, and says whether there was anything.
@@ -39,6 +45,7 @@ pub struct Pacer {
     most: Duration,
     patience: Duration,
     idle_since: Option<Instant>,
+    crowded_until: Option<Instant>,
 }
 
 impl Pacer {
@@ -48,6 +55,7 @@ impl Pacer {
             most,
             patience: most,
             idle_since: None,
+            crowded_until: None,
         }
     }
 
@@ -65,7 +73,8 @@ impl Pacer {
             return self.found_work(engine);
         }
         let now = engine.ring().now();
-        if now - *self.idle_since.get_or_insert(now) < self.patience {
+        let idle = now - *self.idle_since.get_or_insert(now);
+        if idle < self.patience && self.crowded_until.is_none_or(|until| until <= now) {
             return Pace::Poll;
         }
         engine.arm();
@@ -81,13 +90,22 @@ impl Pacer {
         let pace = self.step(engine);
         match pace {
             Pace::Busy => {}
-            // On a small machine, the thread that we wait for may need this very core.
-            Pace::Poll => std::thread::yield_now(),
+            Pace::Poll => self.give_way(engine.ring()),
             Pace::Sleep(until) => engine
                 .ring()
                 .sleep(limit.map_or(until, |limit| limit.min(until))),
         }
         pace
+    }
+
+    /// On a small machine, the thread that we wait for may need this very core.
+    fn give_way(&mut self, ring: &dyn Ring) {
+        let before = ring.now();
+        std::thread::yield_now();
+        let away = ring.now() - before;
+        if away >= LOST_SLICE {
+            self.crowded_until = Some(before + (away * ABSTINENCE).min(Duration::from_secs(1)));
+        }
     }
 
     fn found_work(&mut self, engine: &mut impl Engine) -> Pace {
