@@ -7,6 +7,8 @@ use crate::port::rdma::{Lane, LinkId, Request, Result, Work};
 
 /// The longest run of requests that goes without a signal.
 const SIGNAL_INTERVAL: u64 = 16;
+/// The work that a link has room for until it first gets busy, so that an idle one costs little.
+const QUIET: usize = 4;
 
 /// A link's send queue, and the work that waits for room in it.
 ///
@@ -32,8 +34,8 @@ impl<T> SendQueue<T> {
         Self {
             link,
             size: size.into(),
-            backlog: VecDeque::with_capacity(size as usize),
-            chain: Vec::with_capacity(size as usize),
+            backlog: VecDeque::with_capacity(QUIET),
+            chain: Vec::with_capacity(QUIET),
             awaited: VecDeque::with_capacity(size as usize),
             posted: 0,
             signaled: 0,
@@ -52,6 +54,10 @@ impl<T> SendQueue<T> {
         // Going back to the ring buffer's start keeps a quiet queue within its first page.
         if self.backlog.is_empty() {
             self.backlog.clear();
+        } else if self.backlog.len() == QUIET {
+            let size = usize::try_from(self.size).unwrap_or(QUIET);
+            self.backlog.reserve(size.saturating_sub(QUIET));
+            self.chain.reserve(size);
         }
         self.leased += leased_bytes(&work);
         self.backlog.push_back((work, tag));

@@ -223,7 +223,8 @@ fn checksums_take_the_standard_path() {
 fn four_processes_share_a_counter() {
     let (sandbox, _files, target) = in_memory("--size 1M --one-sided atomic");
     let example = binary().with_file_name("examples/counter");
-    let command = format!("{} {} 10000", example.display(), target.url());
+    let (url, source) = (target.url(), lab_source());
+    let command = format!("{} {url} 10000 {source}", example.display());
     for mut process in [(); 4].map(|()| sandbox.spawn(&command)) {
         process.wait().succeeded();
     }

@@ -297,6 +297,26 @@ fn a_key_dies_when_it_is_revoked_or_invalidated() {
 }
 
 #[test]
+fn a_window_opens_nothing_beside_its_span() {
+    let mut pair = Pair::new(0);
+    for offset in [-1, 1] {
+        let (near, far) = pair.connect(OWN);
+        let around = pair.target.buffer(b"[window]").span;
+        let Station {
+            lane, registration, ..
+        } = &mut pair.target;
+        let (window, mut at) = lane
+            .expose(far.id, registration, around.slice(1..7), Access::WRITE)
+            .unwrap();
+        pair.target.run(far, [Work::Bind(window)]).unwrap();
+        pair.host.write(near, at, b"inside").unwrap();
+        at.address = at.address.wrapping_add_signed(offset);
+        assert_denied(pair.host.write(near, at, b"beside"));
+        assert_eq!(around.to_vec(), b"[inside]");
+    }
+}
+
+#[test]
 fn a_read_only_file_takes_a_window_only_as_a_private_copy() {
     let sandbox = Sandbox::new();
     let data = noise(2, 1 << 16);

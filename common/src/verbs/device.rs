@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_int};
 use std::io::ErrorKind;
 use std::mem;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
@@ -20,6 +21,8 @@ use crate::wire::RemoteKey;
 
 /// The vendor whose windows end at 2 GiB.
 const MELLANOX: u32 = 0x02c9;
+/// The vendor that Soft-RoCE reports.
+const SOFT_ROCE: u32 = 0xff_ffff;
 
 /// A device context of our own. Its descriptor carries the asynchronous events.
 pub(super) struct Context(NonNull<ibv_context>);
@@ -85,6 +88,9 @@ pub(super) struct Device {
     pub(super) completion_entries: u32,
     /// The most bytes in a window.
     pub(super) window_bytes: usize,
+    /// Whether it checks a peer's request against the window's bounds. Soft-RoCE checks only those
+    /// of the memory region under it.
+    pub(super) bounds_windows: bool,
     domain: NonNull<ibv_pd>,
     pub(super) context: Context,
     pub(super) switchboard: Switchboard,
@@ -115,6 +121,7 @@ impl Device {
                 MELLANOX => 1 << 31,
                 _ => usize::MAX,
             },
+            bounds_windows: attributes.vendor_id != SOFT_ROCE,
             domain,
             context,
             switchboard,
@@ -137,6 +144,44 @@ impl Device {
 
     pub(super) fn mark_gone(&self) {
         self.switchboard.mark_gone();
+    }
+
+    /// Registers part of a region.
+    pub(super) fn pin(
+        &self,
+        region: &Region,
+        range: Range<usize>,
+        remote: Access,
+    ) -> Result<Arc<MemoryRegion>> {
+        const CALL: &str = "ibv_reg_mr";
+        permit(CALL, region, remote)?;
+        let mut flags = remote_flags(remote);
+        if region.is_writable() {
+            flags |= ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+            // iWARP delivers the answer to our own RDMA READ as a remote write.
+            if !self.limits.immediate {
+                flags |= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+            }
+        }
+        // The kernel pins for writing whatever a window may be bound to.
+        let bindable = self.limits.windows && (region.is_writable() || region.is_private_copy());
+        if bindable {
+            flags |= ibv_access_flags::IBV_ACCESS_MW_BIND;
+        }
+        assert!(range.end <= region.size());
+        let (start, len) = (
+            region.as_ptr().wrapping_add(range.start).cast(),
+            range.len(),
+        );
+        // SAFETY: the memory region keeps the mapping alive, and nobody holds references into it.
+        let raw = unsafe { ibv_reg_mr(self.domain(), start, len, flags.0.cast_signed()) };
+        let raw = created(CALL, raw).map_err(pinning(len.next_multiple_of(PAGE)))?;
+        Ok(Arc::new(MemoryRegion {
+            raw,
+            bindable,
+            region: region.clone(),
+            device: self.share(),
+        }))
     }
 
     fn share(&self) -> Arc<Self> {
@@ -204,37 +249,14 @@ impl rdma::Device for Device {
     }
 
     fn register(&self, region: &Region, remote: Access) -> Result<Registration> {
-        const CALL: &str = "ibv_reg_mr";
-        permit(CALL, region, remote)?;
-        let mut flags = remote_flags(remote);
-        if region.is_writable() {
-            flags |= ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-            // iWARP delivers the answer to our own RDMA READ as a remote write.
-            if !self.limits.immediate {
-                flags |= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
-            }
-        }
-        // The kernel pins for writing whatever a window may be bound to.
-        let bindable = self.limits.windows && (region.is_writable() || region.is_private_copy());
-        if bindable {
-            flags |= ibv_access_flags::IBV_ACCESS_MW_BIND;
-        }
-        let (start, len) = (region.as_ptr().cast(), region.size());
-        // SAFETY: the memory region keeps the mapping alive, and nobody holds references into it.
-        let raw = unsafe { ibv_reg_mr(self.domain(), start, len, flags.0.cast_signed()) };
-        let raw = created(CALL, raw).map_err(pinning(len.next_multiple_of(PAGE)))?;
-        // SAFETY: it has just been created.
-        let keys = unsafe { raw.as_ref() };
+        let memory = self.pin(region, 0..region.size(), remote)?;
+        // SAFETY: the memory region is alive.
+        let keys = unsafe { memory.raw.as_ref() };
         Ok(Registration {
             region: region.clone(),
             local_key: LocalKey(keys.lkey),
             remote_key: RemoteKey(keys.rkey),
-            handle: Arc::new(MemoryRegion {
-                raw,
-                bindable,
-                region: region.clone(),
-                device: self.share(),
-            }),
+            handle: memory,
         })
     }
 

@@ -35,11 +35,15 @@ impl Window {
             Arc::ptr_eq(&memory.device, device) && memory.region.id() == span.region_id()
         });
         let fits = (1..=device.window_bytes).contains(&span.len());
-        let Some(memory) = memory.filter(|memory| memory.bindable && fits) else {
+        let Some(mut memory) = memory.filter(|memory| memory.bindable && fits) else {
             let cause = "the device cannot bind a window to this memory";
             return Err(failure(CALL, ErrorKind::Unsupported, cause));
         };
         permit(CALL, &memory.region, access)?;
+        if !device.bounds_windows && span.len() < memory.region.size() {
+            let range = span.offset()..span.offset() + span.len();
+            memory = device.pin(&memory.region, range, Access::empty())?;
+        }
         // SAFETY: the memory region keeps the domain alive.
         let raw = unsafe { ibv_alloc_mw(device.domain(), ibv_mw_type::IBV_MW_TYPE_2) };
         let raw = created(CALL, raw.unwrap_or(ptr::null_mut()))?;

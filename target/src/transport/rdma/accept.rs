@@ -14,7 +14,7 @@ use crate::transport::Hangup;
 use crate::worker::Context;
 
 /// More work than this waits its turn in our own backlog, which costs the device no memory.
-const MOST_SENDS: u32 = 256;
+const MOST_SENDS: u32 = 128;
 
 /// Why a request was rejected.
 #[derive(Debug, thiserror::Error)]
