@@ -15,7 +15,7 @@ use super::queue::{Link, Queue};
 use super::rdma::RdmaLink;
 use super::tcp::TcpLink;
 use super::{Fabric, Settings, kind};
-use crate::ConnectErrorKind::{Local, Lost, Protocol, Unsupported};
+use crate::ConnectErrorKind::{Local, Unsupported};
 use crate::{ConnectError, Transport};
 
 /// The connection that the next queue needs.
@@ -63,16 +63,11 @@ impl Fabric {
         queue.is_some_and(Queue::is_open)
     }
 
-    /// Why a queue is still not open, after `patience` of waiting.
-    pub fn silence(&self, patience: &str) -> ConnectError {
-        match self.queues.last().map(|queue| &queue.link) {
-            Some(Link::Tcp(link)) if link.has_connected() => Protocol.because(format_args!(
-                "the peer accepted the connection, but spoke no NVMe/TCP within {patience}; \
-                 check the port"
-            )),
-            _ => Lost.because(format_args!(
-                "no answer within {patience}; check the address, and any firewall on the way"
-            )),
+    /// Whether something has accepted the queue's connection, be it a target or not.
+    pub fn is_accepted(&self, id: QueueId) -> bool {
+        match self.queues.get(usize::from(id.0)).map(|queue| &queue.link) {
+            Some(Link::Tcp(link)) => link.has_connected(),
+            _ => self.is_open(id),
         }
     }
 

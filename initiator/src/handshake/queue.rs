@@ -11,9 +11,9 @@ use zerocopy::IntoBytes;
 
 use super::{Answer, Payload, Place, Result, Wire};
 use crate::ConnectErrorKind::{
-    Authentication, Busy, NoSuchVolume, NotAllowed, Protocol, Unsupported,
+    Authentication, Busy, Lost, NoSuchVolume, NotAllowed, Protocol, Unsupported,
 };
-use crate::fabric::Opening;
+use crate::fabric::{Fabric, Opening};
 use crate::{ConnectError, Nqn};
 
 impl Wire {
@@ -71,12 +71,25 @@ impl Wire {
             controller,
             checksums: options.checksums,
         })?;
-        let deadline = self.now() + options.connect_timeout;
-        let opened = self.until(deadline, |fabric| fabric.is_open(queue).then_some(queue));
-        let patience = format_duration(options.connect_timeout);
-        opened
+        let patience = options.connect_timeout;
+        let accepted = |fabric: &mut Fabric| fabric.is_accepted(queue).then_some(());
+        if self.until(self.now() + patience, accepted).await?.is_none() {
+            return Err(Lost.because(format_args!(
+                "no answer within {}; check the address, and any firewall on the way",
+                format_duration(patience)
+            )));
+        }
+        // A target greets at once, so a port that is something else need not get all that time.
+        let patience = patience / 2;
+        let open = |fabric: &mut Fabric| fabric.is_open(queue).then_some(queue);
+        self.until(self.now() + patience, open)
             .await?
-            .ok_or_else(|| self.fabric().silence(&patience))
+            .ok_or_else(|| {
+                Protocol.because(format_args!(
+                "the peer accepted the connection, but spoke no NVMe/TCP within {}; check the port",
+                format_duration(patience)
+            ))
+            })
     }
 
     fn refusal(&self, answer: &Answer, queue: QueueId, subsystem: &Nqn) -> ConnectError {

@@ -14,6 +14,11 @@ use crate::fabric::{Action, Data};
 use crate::handshake::{Found, Limits};
 use crate::memory::Memory;
 
+/// No buffer bounds a discard or a zeroing, and one command for it can be seconds of a disk's work.
+/// These do, so that others are not starved and no command waits long enough to time out.
+const MOST_BUFFERLESS_PARTS: u32 = 4;
+const LARGEST_DISCARD: u64 = 1 << 30;
+
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Kind {
     Read,
@@ -106,6 +111,11 @@ impl Job {
         self.cursor < self.range.end && self.setback.is_none()
     }
 
+    /// Whether it may issue one now.
+    pub fn may_issue(&self) -> bool {
+        self.has_more() && (self.buffer.is_some() || self.in_flight < MOST_BUFFERLESS_PARTS)
+    }
+
     /// Makes it begin again. Doing it all on one controller ties it to one cache epoch.
     pub fn rewind(&mut self) {
         (self.cursor, self.in_flight, self.setback) = (self.range.start, 0, None);
@@ -152,7 +162,8 @@ impl Job {
                 }
             }
             Kind::Discard => {
-                let len = run(u64::from(limits.discard.unwrap_or(u32::MAX)) * block);
+                let stated = u64::from(limits.discard.unwrap_or(u32::MAX)) * block;
+                let len = run(stated.min(LARGEST_DISCARD));
                 (on.discard(at, len, scratch(DsmRange::SIZE)?), len)
             }
         };

@@ -80,9 +80,11 @@ impl Scheduler {
         self.outstanding
     }
 
-    /// Whether nobody waits for any job.
+    /// Whether no job matters any more. A write that was given up still does: were the session to
+    /// end before it, it could land over the next session's.
     pub fn is_idle(&self) -> bool {
-        self.jobs.iter().all(|(_, job)| job.asker == Asker::Nobody)
+        let mut jobs = self.jobs.iter();
+        jobs.all(|(_, job)| job.asker == Asker::Nobody && !job.kind.writes())
     }
 
     /// How many completions are ready.
@@ -104,7 +106,7 @@ impl Scheduler {
     pub fn dispatch(&mut self, fabric: &mut Fabric) {
         self.wake(fabric.now);
         while let Some(&key) = self.ready.front() {
-            let Some(job) = self.jobs.get_mut(key).filter(|job| job.has_more()) else {
+            let Some(job) = self.jobs.get_mut(key).filter(|job| job.may_issue()) else {
                 self.ready.pop_front();
                 continue;
             };
@@ -127,9 +129,6 @@ impl Scheduler {
             if !job.has_more() {
                 self.ready.pop_front();
                 self.review(key, fabric.now);
-            } else if job.buffer.is_none() {
-                // No buffer bounds its length, so it takes turns with the others.
-                self.ready.rotate_left(1);
             }
         }
     }
@@ -150,7 +149,11 @@ impl Scheduler {
     pub fn reply(&mut self, reply: Reply, fabric: &mut Fabric) {
         let key = reply.part.job;
         let job = &mut self.jobs[key];
+        let was_throttled = job.has_more() && !job.may_issue();
         job.in_flight -= 1;
+        if was_throttled {
+            self.ready.push_back(key);
+        }
         match (reply.status.ok(), reply.data, job.setback) {
             (_, _, Some(Setback::Lasting(_))) => {}
             (Err(status), ..) => job.setback = Some(judge(status, job.kind, &mut self.limits)),

@@ -204,3 +204,38 @@ fn a_target_that_breaks_the_rules_is_dropped_and_no_wrong_data_is_read() {
         assert_eq!(session.monitor().counters().reconnects, 1);
     }
 }
+
+#[test]
+fn closing_waits_for_a_cancelled_write() {
+    let fake = Fake::start(Profile::FARBLOCK);
+    let mut session = connect(&fake);
+    stall_a_write(&fake, &mut session, 1);
+    session.cancel(1);
+    let (begun, patience) = (Instant::now(), Duration::from_millis(300));
+    session.close_within(patience).unwrap();
+    assert!(begun.elapsed() >= patience);
+}
+
+#[test]
+fn a_long_zeroing_leaves_room_for_others() {
+    let mut profile = Profile::FARBLOCK;
+    (profile.max_transfer, profile.queue_entries) = (8192, 4);
+    let fake = Fake::start(profile);
+    let mut session = connect(&fake);
+    fake.lock().disk.fill(1);
+    fake.lock().cues = vec![Cue::Hold; 4].into();
+    let zeroing = Request::WriteZeroes {
+        offset: 0,
+        length: SIZE as u64,
+        deallocate: false,
+    };
+    session.submit(1, zeroing);
+    run_until(&mut session, |_| fake.lock().held.len() == 4);
+    let request = read(&session, 0, 512);
+    assert_eq!(run(&mut session, request), Ok(0));
+    assert_eq!(fake.lock().commands, 5);
+
+    fake.lock().release();
+    assert_eq!(next(&mut session).result, Ok(0));
+    assert!(fake.lock().disk == [0; SIZE]);
+}
