@@ -6,6 +6,8 @@ use std::time::Duration;
 pub const CONNECTIONS: usize = 8192;
 /// Controllers in all. A host has one for each path to each volume.
 pub const CONTROLLERS: usize = 2048;
+/// Discovery controllers, beside those.
+pub const DISCOVERY_CONTROLLERS: usize = 1024;
 /// Volumes in all.
 pub const VOLUMES: usize = 1024;
 /// I/O queues of one controller.

@@ -35,6 +35,8 @@ pub struct Volume {
 pub(crate) struct View {
     pub(crate) extent: Extent,
     pins: Vec<(Arc<dyn Device>, Registration)>,
+    /// Whether a device lacks its registration.
+    pub(crate) lacking: bool,
 }
 
 impl View {
@@ -64,6 +66,7 @@ impl Volume {
             view: Mutex::new(View {
                 extent: media.extent(),
                 pins: Vec::new(),
+                lacking: false,
             }),
             generation: AtomicU64::new(0),
             truncated: AtomicBool::new(false),
@@ -83,7 +86,7 @@ impl Volume {
     /// `budget` bytes allow. That can take seconds, so no I/O thread does it.
     pub(crate) fn refresh(&self, devices: &[Arc<dyn Device>], mut budget: usize) {
         let (old, extent) = (self.view(), self.media.extent());
-        let mut pins = Vec::new();
+        let (mut pins, mut lacking) = (Vec::new(), false);
         if let Some(mapping) = &extent.mapping {
             for device in devices {
                 let kept = old
@@ -98,8 +101,10 @@ impl Volume {
                         registered.map_err(|error| error.to_string())
                     }
                 };
+                lacking |= pin.is_err();
                 match pin {
                     Ok(pin) => pins.push((Arc::clone(device), pin)),
+                    Err(_) if old.lacking => {}
                     Err(why) => warn!(
                         "{}: cannot register {} with {}: {why}; RDMA goes through a copy, and \
                          nothing is one-sided",
@@ -110,7 +115,11 @@ impl Volume {
                 }
             }
         }
-        *lock(&self.view) = View { extent, pins };
+        *lock(&self.view) = View {
+            extent,
+            pins,
+            lacking,
+        };
         self.generation.fetch_add(1, Release);
     }
 

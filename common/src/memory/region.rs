@@ -76,10 +76,11 @@ impl Region {
     }
 
     fn watched(file: &File, map: MmapRaw, mode: Mode) -> io::Result<Self> {
-        // On hugetlbfs, the block size is the page size.
-        let page = usize::try_from(rustix::fs::fstatfs(file)?.f_bsize)
-            .unwrap_or(0)
-            .max(rustix::param::page_size());
+        let file_system = rustix::fs::fstatfs(file)?;
+        let page = match usize::try_from(file_system.f_bsize) {
+            Ok(huge) if file_system.f_type == libc::HUGETLBFS_MAGIC => huge,
+            _ => rustix::param::page_size(),
+        };
         let watch = Watch::new(map.as_ptr().addr(), map.len(), page)?;
         Ok(Self::new(map, mode, Some(watch), None))
     }

@@ -46,6 +46,14 @@ pub struct Limits {
     pub windows: bool,
 }
 
+impl Limits {
+    /// Whether an RDMA READ tells the peer its sink's key, which needs [`Access::WRITE`]. So it is
+    /// on iWARP, where the answer comes as a remote write.
+    pub fn reads_disclose_sink(&self) -> bool {
+        !self.immediate
+    }
+}
+
 bitflags::bitflags! {
     /// What a peer may do with memory.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]

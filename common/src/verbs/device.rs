@@ -158,10 +158,6 @@ impl Device {
         let mut flags = remote_flags(remote);
         if region.is_writable() {
             flags |= ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-            // iWARP delivers the answer to our own RDMA READ as a remote write.
-            if !self.limits.immediate {
-                flags |= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
-            }
         }
         // The kernel pins for writing whatever a window may be bound to.
         let bindable = self.limits.windows && (region.is_writable() || region.is_private_copy());

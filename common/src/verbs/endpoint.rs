@@ -32,7 +32,7 @@ struct Known {
 impl Devices {
     /// Starts resolving a route.
     pub fn dial(&self, route: &Route) -> Result<Box<dyn rdma::Dialing>> {
-        drop(self.known());
+        self.notice_removals();
         let id = match route.source {
             Some(source) => Id::bound(SocketAddr::new(source, 0), route.tos)?,
             None => Id::new(&Channel::new()?, route.tos)?,
@@ -56,7 +56,7 @@ impl Devices {
     /// Listens. The cause of a failure is of the kind `AddrNotAvailable` while no device has the
     /// address, and `AddrInUse` while another listener has.
     pub fn listen(&self, address: SocketAddr, tos: Option<u8>) -> Result<Listener> {
-        drop(self.known());
+        self.notice_removals();
         let id = Id::bound(address, tos)?;
         let device = id.context().map(|_| self.behind(&id)).transpose()?;
         id.listen()?;
@@ -65,6 +65,11 @@ impl Devices {
             device,
             devices: self.clone(),
         })
+    }
+
+    /// Finds out which devices have been removed. Nothing else does for one that is open and idle.
+    pub fn notice_removals(&self) {
+        drop(self.known());
     }
 
     /// What is known, less the devices that have gone, whose removal may be waiting for this.

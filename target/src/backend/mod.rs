@@ -69,7 +69,10 @@ impl Store {
     pub(crate) fn new(volume: Arc<Volume>) -> Self {
         let generation = volume.generation();
         let mut view = volume.view();
-        view.extent.mapping = view.extent.mapping.map(|mapping| mapping.alias());
+        // A page fault that waits for a disk would stop the whole thread.
+        let is_resident = volume.facts.in_memory || view.pinned() > 0;
+        let mapping = view.extent.mapping.filter(|_| is_resident);
+        view.extent.mapping = mapping.map(|mapping| mapping.alias());
         Self {
             volume,
             view,

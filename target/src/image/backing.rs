@@ -16,7 +16,7 @@ const TMPFS: u32 = 0x0102_1994;
 const RAMFS: u32 = 0x8584_58f6;
 const HUGETLBFS: u32 = 0x9584_58f6;
 
-/// The unit of `st_blocks`.
+/// The unit of `st_blocks`, and of a device's size in sysfs.
 const STAT_BLOCK: u64 = 512;
 
 /// Where an image's bytes are.
@@ -77,7 +77,8 @@ impl Backing {
     /// Its length as the kernel last knew it, without asking a server or waiting for a writer.
     pub(super) fn known_len(&self) -> Option<u64> {
         if self.is_device() {
-            return self.len().ok();
+            // Seeking takes a lock that zeroing holds for as long as it lasts.
+            return Some(self.attribute("size")? * STAT_BLOCK);
         }
         let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
         let stat = sys::statx(&self.file, "", flags, StatxFlags::SIZE);

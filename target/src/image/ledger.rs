@@ -82,11 +82,12 @@ impl Ledger {
         self.write(self.cleared.load(SeqCst))
     }
 
-    /// Lets syncs succeed again. The count stays, so that the epoch never goes back.
+    /// Lets syncs succeed again. That counts as one more failure, standing for all that followed the
+    /// first: a host may have read the epoch between them.
     pub(super) fn clear(&self) -> Result<(), Problem> {
         let _pen = self.take_pen();
         if self.has_failed() {
-            let failures = self.failures.load(SeqCst);
+            let failures = self.failures.fetch_add(1, SeqCst) + 1;
             // Where the failure was never written down, a directory that is still unwritable must
             // not keep the volume failed for ever.
             self.write(failures).or_else(|problem| {

@@ -251,20 +251,28 @@ impl Image {
         // Hosts must not learn of a size that a crash could take back.
         let extent = self
             .prepare(to)
-            .and_then(|extent| self.try_sync().map(|()| extent));
+            .and_then(|extent| self.sync_aside().map(|()| extent));
         extent.inspect_err(|_| drop(self.backing.set_len(from)))
     }
 
-    /// Makes all that was written durable, and waits for that. A failure is remembered.
+    /// Makes all that was written durable, once no host is left. A failure is remembered.
     pub fn sync(&self) -> Result<(), ImageError> {
-        self.try_sync().map_err(|problem| problem.of(&self.path))
-    }
-
-    fn try_sync(&self) -> Result<(), Problem> {
         if self.facts.read_only {
             return Ok(());
         }
-        let synced = self.backing.file.sync_data().map_err(cannot_be("synced"));
+        let synced = self.sync_through(&self.backing.file);
+        synced.map_err(|problem| problem.of(&self.path))
+    }
+
+    /// Syncs while hosts may be flushing. Each open file learns of a failure once, and through
+    /// theirs this could take the news from them.
+    fn sync_aside(&self) -> Result<(), Problem> {
+        let again = fs::File::open(format!("/proc/self/fd/{}", self.facts.file.0));
+        self.sync_through(&again.map_err(cannot_be("synced"))?)
+    }
+
+    fn sync_through(&self, file: &fs::File) -> Result<(), Problem> {
+        let synced = file.sync_data().map_err(cannot_be("synced"));
         synced.inspect_err(|_| self.note_failed_sync())
     }
 

@@ -237,9 +237,10 @@ fn a_failed_sync_outlasts_restarts_until_it_is_cleared() {
     assert!(failed && second != first);
 
     folder.image(MIB).clear_failed_sync().unwrap();
-    assert_eq!(state(folder.image(MIB)), (false, second));
+    let (failed, third) = state(folder.image(MIB));
+    assert!(!failed && ![first, second].contains(&third));
     folder.image(MIB).note_failed_sync();
-    assert!(![first, second].contains(&folder.image(MIB).cache_epoch()));
+    assert!(![first, second, third].contains(&folder.image(MIB).cache_epoch()));
 
     let record = fs::read_dir(folder.path("state")).unwrap().next().unwrap();
     fs::write(record.unwrap().path(), r#"{"format": 2}"#).unwrap();

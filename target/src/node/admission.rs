@@ -46,8 +46,8 @@ pub(crate) enum Refusal {
     NotAllowed,
     #[error("the volume is in use by {0}; serve it with --shared to admit several hosts")]
     InUse(Nqn),
-    #[error("the limit of {} controllers is reached", limits::CONTROLLERS)]
-    Full,
+    #[error("the limit of {0} controllers is reached")]
+    Full(usize),
     #[error("{0} is invalid")]
     Invalid(InvalidParameter),
 }
@@ -61,7 +61,7 @@ impl Refusal {
             Self::UnknownSubsystem => (invalid, InvalidParameter::SUBSYSTEM.0),
             Self::Invalid(parameter) => (invalid, parameter.0),
             Self::NotAllowed => (Status::CONNECT_INVALID_HOST, 0),
-            Self::InUse(_) | Self::Full => (Status::CONNECT_BUSY, 0),
+            Self::InUse(_) | Self::Full(_) => (Status::CONNECT_BUSY, 0),
         }
     }
 }
@@ -103,8 +103,15 @@ impl Directory {
         claimant: Claimant,
         grant: Grant,
     ) -> Result<ControllerId, Refusal> {
-        if self.controllers.len() >= limits::CONTROLLERS {
-            return Err(Refusal::Full);
+        // Anybody may discover, so that must not use up the room of hosts that were let in.
+        let discovering = self.controllers_of(&Nqn::discovery()).count();
+        let (count, limit) = if claimant.subsystem.is_discovery() {
+            (discovering, limits::DISCOVERY_CONTROLLERS)
+        } else {
+            (self.controllers.len() - discovering, limits::CONTROLLERS)
+        };
+        if count >= limit {
+            return Err(Refusal::Full(limit));
         }
         let id = loop {
             self.next_id = self.next_id.wrapping_add(1);
@@ -195,6 +202,13 @@ impl Directory {
             self.end_all(&volume.nqn, "its terms changed", |_, controller| {
                 controller.claimant.grant(volume).as_ref() != Some(&controller.grant)
             });
+            if let Some(kept) = self.hosts(&volume.nqn).first()
+                && !volume.is_shared()
+            {
+                self.end_all(&volume.nqn, "the volume is no longer shared", |_, other| {
+                    other.holds_volume && other.claimant.host != kept.nqn
+                });
+            }
             self.revise();
         }
     }

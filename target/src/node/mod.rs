@@ -4,6 +4,8 @@ mod admission;
 mod controller;
 mod directory;
 mod report;
+#[cfg(test)]
+mod tests;
 
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
@@ -174,6 +176,15 @@ impl Node {
     /// Says where the target listens, for the discovery log.
     pub fn set_ports(&self, ports: Vec<Port>) {
         self.with(|directory| directory.set_ports(ports));
+    }
+
+    /// Tries again to register the mappings that did not fit. One that has grown may, once the
+    /// connections have let go of the last.
+    pub(crate) fn retry_mappings(&self) {
+        let devices = lock(&self.devices);
+        for volume in self.volumes().iter().filter(|it| it.view().lacking) {
+            volume.refresh(&devices, self.pinnable());
+        }
     }
 
     /// Registers the mapped volumes with those of these devices that are new, and lets go of devices

@@ -9,6 +9,16 @@ use farblock_common::memory::{Pool, Span};
 use crate::transport::Transport;
 use crate::worker::Context;
 
+/// What a buffer is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need {
+    Ordinary,
+    /// Data that holds up its stream.
+    Urgent,
+    /// A transfer that opens its buffer's whole region to the host.
+    Exposed,
+}
+
 #[derive(Default)]
 pub(super) struct Allowance {
     /// The bytes that the queue's requests hold.
@@ -25,7 +35,7 @@ impl Allowance {
         cx: &Context,
         transport: &mut dyn Transport,
         len: usize,
-        holds_up_stream: bool,
+        need: Need,
     ) -> Option<Span> {
         let total = self.held + transport.load().leased + len;
         let most = cx.node.memory.max_transfer;
@@ -39,9 +49,13 @@ impl Allowance {
             slot.as_ref()?.take(len)
         };
         let is_fair = is_modest || total <= cx.pool.free();
-        let buffer = (is_fair.then(|| cx.pool.take(len)).flatten())
-            .or_else(|| is_modest.then(|| reserve(&mut self.reserve))?)
-            .or_else(|| holds_up_stream.then(|| reserve(&mut self.landing))?)?;
+        let buffer = if need == Need::Exposed {
+            reserve(&mut self.reserve)?
+        } else {
+            (is_fair.then(|| cx.pool.take(len)).flatten())
+                .or_else(|| is_modest.then(|| reserve(&mut self.reserve))?)
+                .or_else(|| (need == Need::Urgent).then(|| reserve(&mut self.landing))?)?
+        };
         self.held += len;
         Some(buffer.into())
     }

@@ -10,6 +10,7 @@ use farblock_common::wire::extensions::Extensions;
 use farblock_common::wire::{Cqe, Direction, QueueId, Sqe, Status};
 use tracing::warn;
 
+use super::allowance::Need;
 use super::request::{Command, Failure, Io, Place, Request, Step};
 use super::session::Standing;
 use super::validate::validate;
@@ -98,37 +99,37 @@ impl Queue {
 
     /// Finds the memory for a request's data, and says whether it can go on.
     fn place(&mut self, cx: &Context, request: &mut Request, may_lease: bool) -> bool {
-        let standing = self.session.as_ref().map(|session| session.standing);
-        if standing == Some(Standing::HeldBack) && matches!(request.command, Command::Io(..)) {
+        if matches!(request.command, Command::Io(..)) && self.session().standing != Standing::Ready
+        {
             return false;
         }
-        request.place = match &request.data {
-            Data::None => Place::None,
-            Data::Here(span) | Data::Exposed(span) => Place::Buffer(span.clone()),
-            &(Data::Inline(len) | Data::Remote(len)) => match self.window(&request.command) {
-                Some(pages) => Place::Volume(pages),
-                None if !may_lease => return false,
-                None => {
-                    let inline = matches!(request.data, Data::Inline(_));
-                    let Some(buffer) = self.allowance.take(cx, &mut *self.transport, len, inline)
-                    else {
-                        return false;
-                    };
-                    request.held = len;
-                    Place::Buffer(buffer)
-                }
-            },
+        let len = match &request.data {
+            Data::None => return true,
+            Data::Here(span) | Data::Exposed(span) => {
+                request.place = Place::Buffer(span.clone());
+                return true;
+            }
+            &(Data::Inline(len) | Data::Remote(len)) => len,
         };
-        true
-    }
-
-    /// The volume's own pages, if the transport can use them for this command.
-    fn window(&self, command: &Command) -> Option<Span> {
-        let Command::Io(Io::Read(range) | Io::Write(range), _) = command else {
-            return None;
+        let abilities = self.transport.abilities();
+        let need = match (&request.data, request.sqe.direction()) {
+            (Data::Inline(_), _) => Need::Urgent,
+            (_, Direction::ToController) if abilities.fetch_exposes => Need::Exposed,
+            _ => Need::Ordinary,
         };
-        let is_direct = self.transport.abilities().reaches_mapping && !self.has_checksums();
-        is_direct.then(|| self.store().window(range))?
+        if let Command::Io(Io::Read(range) | Io::Write(range), _) = &request.command
+            && abilities.reaches_mapping
+            && need != Need::Exposed
+            && !self.has_checksums()
+            && let Some(pages) = self.store().window(range)
+        {
+            request.place = Place::Volume(pages);
+        } else if may_lease
+            && let Some(buffer) = self.allowance.take(cx, &mut *self.transport, len, need)
+        {
+            (request.place, request.held) = (Place::Buffer(buffer), len);
+        }
+        request.place.span().is_some()
     }
 
     fn has_checksums(&self) -> bool {

@@ -108,6 +108,7 @@ impl Supervisor {
     }
 
     fn look_after(&mut self) {
+        self.devices.notice_removals();
         for listener in self.listeners.iter_mut().filter(|it| it.sockets.is_empty()) {
             match listener.bind(&self.devices, self.tos) {
                 Ok(()) => info!("listening on {}", listener.url),
@@ -115,6 +116,7 @@ impl Supervisor {
             }
         }
         self.publish();
+        self.node.retry_mappings();
 
         let volumes = self.node.volumes();
         let truncated = volumes.iter().filter(|volume| !volume.inspect());

@@ -76,6 +76,9 @@ pub(crate) struct Abilities {
     pub(crate) extensions: Extensions,
     /// Whether it can move data straight to and from the volume's mapping.
     pub(crate) reaches_mapping: bool,
+    /// Whether fetching opens the whole region that is fetched into to the host. That must then be
+    /// an adopted one, which holds nothing of other hosts.
+    pub(crate) fetch_exposes: bool,
 }
 
 /// What a transport has in hand.

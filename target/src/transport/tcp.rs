@@ -194,6 +194,7 @@ impl Transport for Tcp {
             extensions: Extensions::empty(),
             // A digest must be checked before the data lands, and be of bytes that stay as they are.
             reaches_mapping: !self.channel.digests().data,
+            fetch_exposes: false,
         }
     }
 

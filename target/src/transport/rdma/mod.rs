@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use farblock_common::counters::Meter;
-use farblock_common::memory::{Pool, Region, Span};
+use farblock_common::memory::{Pool, Region, RegionId, Span};
 use farblock_common::port::rdma::{
     self, Access, Device, Happening, Lane, Limits, LinkId, Local, Message, Receive, Registration,
     Work,
@@ -32,6 +32,8 @@ enum Awaited {
     Fetch(Key),
     Bind(extensions::Region),
     Probe,
+    /// The work before it is the last that names an earlier mapping of the volume.
+    Unmap(RegionId),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,7 +54,7 @@ pub(crate) struct Rdma {
     /// Holds in-capsule data while the receives have no spare pages.
     overflow: Option<Pool>,
     events: VecDeque<Event>,
-    /// All that its work may name. An earlier mapping stays, as unsignalled work may still use it.
+    /// All that its work may name.
     registrations: Vec<Registration>,
     /// The volume's present mapping, if the device can reach it.
     mapping: Option<Registration>,
@@ -125,7 +127,25 @@ impl Rdma {
                     }
                 }
                 Awaited::Probe => {}
+                Awaited::Unmap(region) => self.forget(region),
             }
+        }
+    }
+
+    /// Posts a request that moves nothing, to learn when all before it has ended.
+    fn mark(&mut self, awaited: Awaited) {
+        let nothing = Work::Write {
+            from: None,
+            to: Remote::default(),
+            immediate: None,
+        };
+        self.sends.push(nothing, Some(awaited));
+    }
+
+    fn forget(&mut self, region: RegionId) {
+        let known = (self.registrations.iter()).position(|each| each.region.id() == region);
+        if let Some(oldest) = known {
+            self.registrations.remove(oldest);
         }
     }
 }
@@ -159,6 +179,7 @@ impl Transport for Rdma {
             entries: accept::most_entries(&self.limits),
             extensions,
             reaches_mapping: self.mapping.is_some(),
+            fetch_exposes: self.limits.reads_disclose_sink(),
         }
     }
 
@@ -256,30 +277,31 @@ impl Transport for Rdma {
     }
 
     fn serve(&mut self, view: &View) {
-        self.mapping = view.pin(&self.device).cloned();
-        let is_known = |pin: &&Registration| {
-            (self.registrations.iter()).any(|known| known.region.id() == pin.region.id())
-        };
-        let new = self.mapping.as_ref().filter(|pin| !is_known(pin)).cloned();
-        self.registrations.extend(new);
+        let new = view.pin(&self.device);
+        let region = |pin: &Registration| pin.region.id();
+        let old = self.mapping.as_ref().map(region);
+        if old != new.map(region) {
+            self.mapping = new.cloned();
+            self.registrations.extend(new.cloned());
+            if let Some(old) = old {
+                self.mark(Awaited::Unmap(old));
+            }
+        }
     }
 
     fn adopt(&mut self, region: &Region) -> bool {
-        let registered = self.device.register(region, Access::empty());
+        let mut access = Access::empty();
+        access.set(Access::WRITE, self.limits.reads_disclose_sink());
+        let registered = self.device.register(region, access);
         registered.map(|new| self.registrations.push(new)).is_ok()
     }
 
     fn disown(&mut self, region: &Region) {
-        (self.registrations).retain(|each| each.region.id() != region.id());
+        self.forget(region.id());
     }
 
     fn probe(&mut self) {
-        let nothing = Work::Write {
-            from: None,
-            to: Remote::default(),
-            immediate: None,
-        };
-        self.sends.push(nothing, Some(Awaited::Probe));
+        self.mark(Awaited::Probe);
     }
 
     fn advertise(

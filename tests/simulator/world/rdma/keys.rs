@@ -46,8 +46,9 @@ impl World {
         region: &Region,
         access: Access,
     ) -> Registration {
+        let is_sink = access == Access::WRITE && self.limits(machine).reads_disclose_sink();
         assert!(
-            machine != Machine::TARGET || access.is_empty(),
+            machine != Machine::TARGET || access.is_empty() || is_sink,
             "the target opened memory to all its peers: {access:?}"
         );
         let key = self.name().0.unsigned_abs();
@@ -65,6 +66,16 @@ impl World {
             remote_key: RemoteKey(key),
             handle,
         }
+    }
+
+    /// On iWARP, the answer to an RDMA READ is a remote write.
+    pub(super) fn check_sink(&self, machine: Machine, sink: &Local) {
+        let registered = self.rdma.keys.region(machine, sink.key.0);
+        assert!(
+            !self.limits(machine).reads_disclose_sink()
+                || registered.is_some_and(|it| it.access.contains(Access::WRITE)),
+            "an RDMA READ into memory that the peer may not write"
+        );
     }
 
     pub(super) fn check_local(&self, machine: Machine, Local { span, key }: &Local) {

@@ -71,6 +71,7 @@ impl World {
             }
             Work::Read { ref into, from } => {
                 assert!(may_read, "an RDMA READ with a depth of 0 never completes");
+                self.check_sink(machine, into);
                 Packet::Read(into.span.len(), from)
             }
             Work::Atomic { ref into, at, op } => {

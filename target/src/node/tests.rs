@@ -1,0 +1,152 @@
+//! Tests of the books, without any connection.
+
+use std::sync::Arc;
+
+use farblock_common::nqn::Nqn;
+use farblock_common::url::Transport;
+use farblock_common::wire::extensions::SessionId;
+use farblock_common::wire::{Cc, ControllerId, QueueId};
+use uuid::Uuid;
+
+use super::{Claimant, Directory, Peer, Refusal, Seat};
+use crate::volume::Volume;
+use crate::{Context, Image, Policy, VolumeSpec, limits};
+
+/// A directory with one volume that admits any host.
+struct Books {
+    directory: Directory,
+    volume: Arc<Volume>,
+}
+
+/// A controller with one I/O queue.
+struct Host {
+    id: ControllerId,
+    claimant: Claimant,
+    seats: [Arc<Seat>; 2],
+}
+
+fn open_to_all(shared: bool) -> Policy {
+    Policy {
+        shared,
+        any_host: true,
+        hosts: Vec::new(),
+    }
+}
+
+impl Books {
+    fn new(shared: bool) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let mut spec = VolumeSpec::default();
+        (spec.image.path, spec.image.size) = (folder.path().join("disk"), Some(4096));
+        spec.policy = open_to_all(shared);
+        let context = Context {
+            state_directory: folder.path(),
+            lockable: 0,
+            exposed: false,
+        };
+        let image = Arc::new(Image::open(&spec.image, &context).unwrap());
+        let volume = Volume::new(&spec, Nqn::new("disk").unwrap(), image);
+        let mut directory = Directory::new(0);
+        directory.add(Arc::clone(&volume));
+        Self { directory, volume }
+    }
+
+    fn create(&mut self, host: &str, subsystem: Nqn) -> Result<Host, Refusal> {
+        let address = "192.0.2.1:4420".parse().unwrap();
+        let peer = Peer {
+            transport: Transport::Tcp,
+            local: address,
+            address,
+            trusted: false,
+        };
+        let claimant = Claimant {
+            peer,
+            host: Nqn::new(host).unwrap(),
+            host_id: Uuid::nil(),
+            subsystem,
+        };
+        let seats = [(); 2].map(|()| self.directory.seat(peer, 1).unwrap());
+        let (_, grant) = self.directory.terms(&claimant)?;
+        let id = self.directory.create(&seats[0], claimant.clone(), grant)?;
+        self.directory.configure(id, Cc::ENABLED);
+        Ok(Host {
+            id,
+            claimant,
+            seats,
+        })
+    }
+
+    fn connect(&mut self, name: &str) -> Result<Host, Refusal> {
+        let host = self.create(name, self.volume.nqn.clone())?;
+        (self.directory).join(&host.seats[1], &host.claimant, host.id, QueueId(1))?;
+        Ok(host)
+    }
+}
+
+#[test]
+fn a_new_holder_waits_until_the_last_has_drained() {
+    let mut books = Books::new(false);
+    let first = books.connect("first").unwrap();
+    assert!(matches!(books.connect("second"), Err(Refusal::InUse(_))));
+
+    books.directory.leave(&first.seats[0], "gone");
+    let second = books.connect("second").unwrap();
+    assert!(
+        !books
+            .directory
+            .is_clear_for(&second.claimant, &books.volume)
+    );
+    books.directory.release(&first.seats[1]);
+    assert!(
+        books
+            .directory
+            .is_clear_for(&second.claimant, &books.volume)
+    );
+}
+
+#[test]
+fn a_fence_ends_only_its_own_hosts_session() {
+    let mut books = Books::new(true);
+    let [old, sibling, stranger, new] =
+        ["host", "host", "other", "host"].map(|name| books.connect(name).unwrap());
+    let directory = &mut books.directory;
+    assert!(directory.fence(old.id, SessionId(1)));
+    assert!(directory.fence(sibling.id, SessionId(2)));
+    assert!(directory.fence(stranger.id, SessionId(1)));
+    for seat in &old.seats {
+        assert!(!directory.fence(new.id, SessionId(1)));
+        assert!(seat.is_dismissed());
+        directory.release(seat);
+    }
+    assert!(directory.fence(new.id, SessionId(1)));
+    assert!(!sibling.seats[1].is_dismissed() && !stranger.seats[1].is_dismissed());
+}
+
+#[test]
+fn no_host_attaches_a_queue_to_anothers_controller() {
+    let mut books = Books::new(true);
+    let [owner, other] = ["owner", "other"].map(|name| books.connect(name).unwrap());
+    let join = |host: &Host| (books.directory).may_join(&host.claimant, owner.id, QueueId(2));
+    assert!(join(&owner).is_ok());
+    assert!(matches!(join(&other), Err(Refusal::Invalid(_))));
+}
+
+#[test]
+fn a_volume_that_is_no_longer_shared_keeps_one_host() {
+    let mut books = Books::new(true);
+    let hosts = ["first", "second", "first"].map(|name| books.connect(name).unwrap());
+    (books.directory).set_policy(&books.volume, open_to_all(false));
+    let dismissed = hosts.map(|host| host.seats[1].is_dismissed());
+    assert_eq!(dismissed, [false, true, false]);
+}
+
+#[test]
+fn discovery_cannot_crowd_hosts_out() {
+    let mut books = Books::new(false);
+    for _ in 0..limits::DISCOVERY_CONTROLLERS {
+        books.create("stranger", Nqn::discovery()).unwrap();
+    }
+    let one_more = books.create("stranger", Nqn::discovery());
+    assert!(matches!(one_more, Err(Refusal::Full(_))));
+    assert!(books.connect("host").is_ok());
+}
