@@ -89,11 +89,9 @@ fn nvme_cli_works_under_load(transport: Transport) {
             .sh(&format!("nvme ns-descs {disk}"))
             .contains("uuid")
     );
-    assert!(
-        sandbox
-            .sh(&format!("nvme effects-log {controller}"))
-            .contains("Write Zeroes")
-    );
+    // Without a command set, nvme-cli 2.3 prints nothing for any controller on a fabric.
+    let effects = format!("nvme effects-log {controller}; nvme effects-log {controller} --csi 0");
+    assert!(sandbox.sh(&effects).contains("Write Zeroes"));
     sandbox.sh(&format!(
         "nvme ns-rescan {controller}; nvme reset {controller}"
     ));

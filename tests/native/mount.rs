@@ -1,6 +1,7 @@
 //! The mount over TCP.
 
-use farblock_tests::scenarios;
+use farblock_tests::Transport::Tcp;
+use farblock_tests::{Proxy, Sandbox, scenarios, wait_until};
 
 scenarios!(Tcp, mount:
     fio_verifies_on_uring,
@@ -20,5 +21,26 @@ scenarios!(Tcp, file:
     writers_share_a_block,
     the_size_is_fixed,
     a_read_only_image_is_padded_and_shared,
-    queue_depth_reaches_the_wire,
 );
+
+/// The mount does not wait for one request before it sends the next.
+#[test]
+fn queue_depth_reaches_the_target() {
+    const DEPTH: u64 = 64;
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(Tcp, "disk.img --size 1M");
+    let proxy = Proxy::start(&target.url());
+    let mount = sandbox.mount(proxy.url(), "--keep-alive-tmo 3600");
+    for (job, counter) in [("randread", "reads"), ("randwrite", "writes")] {
+        proxy.hold_replies();
+        let mut fio = sandbox.spawn(&format!(
+            "fio --name=deep --filename={} --direct=1 --ioengine=libaio --rw={job} --iodepth={DEPTH}",
+            mount.file()
+        ));
+        wait_until("all of fio's requests to arrive", || {
+            target.counters().get(counter) == DEPTH
+        });
+        proxy.release();
+        fio.wait().succeeded();
+    }
+}

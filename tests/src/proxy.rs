@@ -38,6 +38,7 @@ struct State {
     connections: Vec<[TcpStream; 2]>,
     /// Connections with an index below this are held.
     held: usize,
+    replies_held: bool,
     split: Option<fastrand::Rng>,
     damage: Option<(Direction, usize)>,
     flipped: usize,
@@ -117,9 +118,15 @@ impl Proxy {
         state.held = state.connections.len();
     }
 
+    /// Holds only what the target sends.
+    pub fn hold_replies(&self) {
+        self.shared.lock().replies_held = true;
+    }
+
     /// Delivers what was held, even where its sender has gone since.
     pub fn release(&self) {
-        self.shared.lock().held = 0;
+        let mut state = self.shared.lock();
+        (state.held, state.replies_held) = (0, false);
         self.shared.released.notify_all();
     }
 
@@ -179,7 +186,9 @@ impl Shared {
             let segment = &mut buffer[..length];
             let mut state = self
                 .released
-                .wait_while(self.lock(), |state| index < state.held)
+                .wait_while(self.lock(), |state| {
+                    index < state.held || (state.replies_held && direction == Direction::ToHost)
+                })
                 .unwrap();
             state.damage(direction, segment);
             if let Some(edit) = state.disguise {

@@ -53,11 +53,28 @@ impl KernelLog {
         const TOPICS: [&str; 6] = ["nvme", "I/O error", "EXT4-fs", "XFS", "WARNING:", "BUG:"];
         self.catch_up();
         let has = |line: &str, words: &[&str]| words.iter().any(|word| line.contains(word));
-        let complaint = self
-            .lines
-            .iter()
-            .find(|(level, line)| *level <= WARNING && has(line, &TOPICS) && !has(line, expected));
-        assert_eq!(complaint, None, "the kernel complained");
+        for (index, (level, line)) in self.lines.iter().enumerate() {
+            let is_complaint = *level <= WARNING && has(line, &TOPICS) && !has(line, expected);
+            assert!(
+                !is_complaint || self.is_cancelled_keep_alive(index),
+                "the kernel complained: {line}"
+            );
+        }
+    }
+
+    /// Linux goes on queueing keep-alives while it takes a controller down, cancels any that it
+    /// finds unsent, and reports that as a failure. No target has a part in it.
+    fn is_cancelled_keep_alive(&self, index: usize) -> bool {
+        let is_about_it = |line: &str| {
+            line.contains("long keepalive RTT") || line.contains("keep_alive_end_io error=4")
+        };
+        let (_, line) = &self.lines[index];
+        let controller = line.split(':').next();
+        let mut earlier = self.lines[..index].iter().map(|(_, line)| line);
+        is_about_it(line)
+            && earlier
+                .rfind(|line| line.split(':').next() == controller && !is_about_it(line))
+                .is_some_and(|cause| cause.contains("Removing ctrl") || cause.contains("resetting"))
     }
 }
 

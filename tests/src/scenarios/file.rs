@@ -7,7 +7,7 @@ use std::thread;
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::{KIB, MIB, Sandbox, Transport, assert_same, noise, read_at, wait_until};
+use crate::{KIB, MIB, Sandbox, Transport, assert_same, noise, read_at};
 
 /// Writes, holes and reads at any offset and length agree with a plain array of bytes.
 pub fn unaligned_io_matches_a_model(transport: Transport) {
@@ -118,26 +118,5 @@ pub fn a_read_only_image_is_padded_and_shared(transport: Transport) {
             mounts[0].file()
         );
         sandbox.try_sh(&write).refused(&["read-only"]);
-    }
-}
-
-/// The mount does not wait for one request before it sends the next.
-pub fn queue_depth_reaches_the_wire(transport: Transport) {
-    const DEPTH: u64 = 64;
-    let sandbox = Sandbox::new();
-    let target = sandbox.serve(transport, "disk.img --size 1M");
-    let mount = sandbox.mount(&target.url(), "--keep-alive-tmo 3600");
-    for direction in ["randread", "randwrite"] {
-        let before = mount.counters();
-        target.freeze();
-        let mut fio = sandbox.spawn(&format!(
-            "fio --name=deep --filename={} --direct=1 --ioengine=libaio --rw={direction} --iodepth={DEPTH}",
-            mount.file()
-        ));
-        wait_until("all of fio's requests to be sent", || {
-            mount.counters().since(&before).get("commands") >= DEPTH
-        });
-        target.thaw();
-        fio.wait().succeeded();
     }
 }
