@@ -5,6 +5,7 @@ mod commands;
 mod discovery;
 mod faults;
 mod lesser_target;
+mod library;
 mod malformed;
 mod mount;
 mod mount_options;

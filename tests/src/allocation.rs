@@ -8,10 +8,12 @@ use stats_alloc::INSTRUMENTED_SYSTEM;
 
 use crate::{Sandbox, Transport};
 
-const DEPTH: usize = 16;
-const ROUND: u64 = 48;
-/// Tables grow to their working size at first, and housekeeping may fall in any one round.
-const MOST_ROUNDS: usize = 20;
+const DEPTH: usize = 4;
+/// The target's housekeeping allocates once a second, so a round must be shorter even in the lab.
+const ROUND: u64 = 6;
+/// An allocation for each I/O would spoil every round. Tables that grow spoil only the first few.
+const CLEAN_ROUNDS: usize = 6;
+const MOST_ROUNDS: usize = 100;
 
 type Job = (&'static str, fn(&Session, u64) -> Request);
 
@@ -113,9 +115,13 @@ pub fn none_for_an_io(transport: Transport) {
         (options.checksums, options.buffer_memory) = (checksums, 2 << 20);
         let mut session = Session::connect(&target.status().listeners[0].url, &options).unwrap();
         for job in JOBS {
-            let mut counts = (0..MOST_ROUNDS).map(|_| round(&mut session, job));
+            let counts = (0..MOST_ROUNDS).map(|_| round(&mut session, job));
             assert!(
-                counts.any(|count| count == 0),
+                counts
+                    .filter(|&count| count == 0)
+                    .take(CLEAN_ROUNDS)
+                    .count()
+                    == CLEAN_ROUNDS,
                 "{} allocates on {backend:?}, {} times in {ROUND}",
                 job.0,
                 round(&mut session, job)
