@@ -8,7 +8,7 @@ use crate::host::Host;
 use crate::run::Run;
 use crate::scenario::{HostPlan, SIZE, STRIPE, pick};
 use crate::workload::Action;
-use crate::world::{self, DiskFault, World};
+use crate::world::{self, DiskFault, Machine, World};
 
 /// Longer than any keep-alive time here, and than the time to connect.
 const LONG: Duration = Duration::from_secs(20);
@@ -25,14 +25,22 @@ pub enum Fault {
     StopTarget,
     FreezeTarget,
     PullPlug,
+    /// The target comes back with another image for a while.
+    SwapVolume,
     KillHost,
+    UnplugHost,
     FreezeHost,
     Cancel,
     SlowWrite,
     DiskError,
     DiskFull,
     FailedSync,
+    /// An operator clears a failed sync.
+    Clear,
     Grow,
+    ReplaceDevice,
+    /// A call fails for want of memory.
+    Shortage,
 }
 
 impl Fault {
@@ -44,7 +52,8 @@ impl Fault {
             BreakConnection, BreakConnection, BreakConnection, DelayConnection, DelayConnection,
             SeverConnection, CutCable, CutCable, Noise, Noise, KillTarget, KillTarget, StopTarget,
             FreezeTarget, PullPlug, PullPlug, KillHost, FreezeHost, Cancel, Cancel, SlowWrite,
-            SlowWrite, SlowWrite, DiskError, DiskFull, FailedSync, Grow,
+            SlowWrite, SlowWrite, DiskError, DiskFull, FailedSync, Clear, Clear, Grow, SwapVolume,
+            UnplugHost, ReplaceDevice, Shortage, Shortage,
         ];
         pick(&mut world.rng, all)
     }
@@ -85,6 +94,7 @@ impl Run {
     /// Whether the promises hold under this fault, as the scenario is.
     fn allows(&self, fault: Fault, host: &Host) -> bool {
         let on_disk = !self.scenario.target.mapped;
+        let swapped = self.swapped_until.is_some();
         match fault {
             Fault::Noise => host.plan.checksums,
             // A volume in memory promises nothing past its machine's end.
@@ -92,7 +102,9 @@ impl Run {
             // Without the fence, a host can only hope that its keep-alive time outlasts the disk.
             Fault::SlowWrite => on_disk && self.hosts.iter().all(|host| host.plan.extensions),
             // A dead host's late write of a partial block would bring back its old neighbours.
-            Fault::KillHost => !self.scenario.unaligned,
+            Fault::KillHost | Fault::UnplugHost => !self.scenario.unaligned && !swapped,
+            // A host that has never seen the right image cannot know the wrong one.
+            Fault::SwapVolume => on_disk && self.hosts.iter().all(Host::is_attached),
             _ => true,
         }
     }
@@ -129,6 +141,22 @@ impl Run {
                 self.kill_target(until);
             }
             Fault::KillHost => host.kill(&mut self.model, time),
+            Fault::UnplugHost => {
+                world::with(|world| world.cut_cable(host.machine, time));
+                world::with(|world| world.forget(host.machine));
+                host.kill(&mut self.model, time);
+            }
+            Fault::SwapVolume => {
+                self.kill_target(world::now());
+                world::with(|world| world.disk.swapped = true);
+                self.swapped_until = Some(until);
+            }
+            Fault::ReplaceDevice => {
+                let machine = if coin { Machine::TARGET } else { host.machine };
+                world::with(|world| world.replace_device(machine));
+            }
+            Fault::Shortage => world::with(|world| world.shortage = Some(world.rng.u8(..24))),
+            Fault::Clear => world::with(|world| world.disk.failed_sync = false),
             Fault::FreezeHost => host.freeze_until(until),
             Fault::Cancel => host.cancel(),
             Fault::SlowWrite => on_disk(DiskFault::Slow(time)),

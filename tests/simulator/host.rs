@@ -7,10 +7,11 @@ use std::time::Duration;
 use farblock_common::nqn::Nqn;
 use farblock_common::url::Url;
 use farblock_initiator::{Completion, Error, Options, Request, Session, State, embed};
+use fastrand::Rng;
 
 use crate::faults::History;
 use crate::model::{self, Content, Model, Moment, Writer};
-use crate::scenario::{HostPlan, KIB};
+use crate::scenario::{HostPlan, KIB, Sabotage, Scenario};
 use crate::target::VOLUME;
 use crate::thread::Thread;
 use crate::workload::{Action, Workload};
@@ -24,6 +25,7 @@ pub struct Host {
     /// How many requests it has yet to make.
     pub left: u32,
     workload: Workload,
+    sabotage: Option<Sabotage>,
     process: Option<Process>,
     /// When it next makes a request, or starts a session.
     resting_until: Time,
@@ -37,16 +39,19 @@ struct Process {
     cancelled: Vec<Moment>,
     /// When it began to close.
     closing: Option<Moment>,
-    atomics: bool,
+    /// Whether its first connection had atomics.
+    atomics: Option<bool>,
 }
 
 impl Host {
-    pub fn new(machine: Machine, plan: HostPlan, workload: Workload) -> Self {
+    pub fn new(scenario: &Scenario, index: usize, rng: &mut Rng) -> Self {
+        let plan = scenario.hosts[index];
         Self {
-            machine,
+            machine: Machine(u8::try_from(index + 1).expect("few hosts")),
             plan,
             left: plan.requests,
-            workload,
+            workload: Workload::new(scenario, index, rng),
+            sabotage: scenario.sabotage,
             process: None,
             resting_until: Time::ZERO,
         }
@@ -61,6 +66,12 @@ impl Host {
 
     pub fn is_done(&self) -> bool {
         self.left == 0 && self.process.is_none()
+    }
+
+    /// Whether it knows the volume, or will not ask for it again.
+    pub fn is_attached(&self) -> bool {
+        let connecting = |process: &Process| process.atomics.is_none();
+        self.is_done() || !self.process.as_ref().is_none_or(connecting)
     }
 
     /// The oldest request that it waits for.
@@ -136,24 +147,27 @@ impl Host {
         let mut url = Url::new(plan.transport, Machine::TARGET.address());
         url.volume = (!discover).then(|| VOLUME.into());
         let ring = FakeRing::new();
-        let thread = Thread::new(&ring);
+        let thread = Thread::new(&ring, self.sabotage);
         let session = embed::start(Box::new(ring), Box::new(self.machine), &url, &options, seed);
+        let mut session = session.expect("valid options");
+        if self.sabotage == Some(Sabotage::Fence) {
+            embed::skip_fence(&mut session);
+        }
         Process {
             writer: model.moment(),
             thread,
-            session: session.expect("valid options"),
+            session,
             outstanding: BTreeMap::new(),
             cancelled: Vec::new(),
             closing: None,
-            atomics: false,
+            atomics: None,
         }
     }
 
     fn work(&mut self, model: &mut Model) {
         let process = self.process.as_mut().expect("it runs");
-        if self.left == self.plan.requests {
-            process.atomics = process.session.monitor().status().paths.atomics;
-        }
+        let paths = || process.session.monitor().status().paths;
+        let atomics = *process.atomics.get_or_insert_with(|| paths().atomics);
         while self.left > 0 && process.outstanding.len() < self.plan.depth {
             if world::now() < self.resting_until {
                 return process.thread.wake_at(self.resting_until);
@@ -164,7 +178,7 @@ impl Host {
             let lost = process.session.state() == State::Failed;
             let action = world::with(|world| {
                 self.resting_until = world.now + rest(world, lost);
-                self.workload.next(size, process.atomics, &mut world.rng)
+                self.workload.next(size, atomics, &mut world.rng)
             });
             if !process.submit(action, model) {
                 self.resting_until = world::now() + Duration::from_millis(1);

@@ -23,13 +23,14 @@ use std::time::Instant;
 use tracing_subscriber::fmt::format::Writer;
 
 use crate::run::{Report, run};
+use crate::scenario::Sabotage;
 
 const SEEDS: Range<u64> = 0..1000;
 /// How many failures are enough to go on.
 const MAX_FAILURES: usize = 20;
 
 /// What the seeds must have done between them, or the simulator is testing less than it says.
-const REQUIRED: [&str; 12] = [
+const REQUIRED: [&str; 15] = [
     "reads",
     "flushes",
     "pdus",
@@ -42,6 +43,9 @@ const REQUIRED: [&str; 12] = [
     "shared receives",
     "damaged payloads",
     "failed syncs",
+    "full send queues",
+    "dry shared receive queues",
+    "shortages",
 ];
 
 #[test]
@@ -52,7 +56,7 @@ fn every_seed_keeps_the_promises() {
     }
     let started = Instant::now();
     let (mut seen, mut failures) = (BTreeMap::<_, u64>::new(), Vec::new());
-    for (seed, outcome) in sweep(seeds.clone()) {
+    for (seed, outcome) in sweep(seeds.clone(), None, MAX_FAILURES) {
         match outcome {
             Ok(report) => (report.seen.into_iter())
                 .for_each(|(what, count)| *seen.entry(what).or_default() += count),
@@ -72,7 +76,31 @@ fn every_seed_keeps_the_promises() {
 
 #[test]
 fn a_seed_runs_the_same_way_every_time() {
-    assert_eq!(sweep(0..40), sweep(0..40));
+    assert_eq!(sweep(0..40, None, 40), sweep(0..40, None, 40));
+}
+
+#[test]
+fn a_missing_fence_is_caught() {
+    assert_caught(Sabotage::Fence, "had succeeded");
+}
+
+#[test]
+fn a_missing_second_poll_is_caught() {
+    assert_caught(Sabotage::SecondPoll, "a wake-up was lost");
+}
+
+#[test]
+fn a_missing_flush_is_caught() {
+    assert_caught(Sabotage::Flush, "had been reported durable");
+}
+
+fn assert_caught(sabotage: Sabotage, symptom: &str) {
+    let outcomes = sweep(SEEDS, Some(sabotage), 3);
+    let failures: Vec<_> = outcomes.into_values().filter_map(Result::err).collect();
+    assert!(
+        failures.iter().any(|message| message.contains(symptom)),
+        "no seed said '{symptom}', but: {failures:#?}"
+    );
 }
 
 /// FARBLOCK_SEEDS is one seed, or a range such as `1000..50000`.
@@ -85,17 +113,21 @@ fn chosen_seeds() -> Option<Range<u64>> {
     })
 }
 
-/// Runs seeds on all processors.
-fn sweep(seeds: Range<u64>) -> BTreeMap<u64, Result<Report, String>> {
+/// Runs seeds on all processors, until so many have failed.
+fn sweep(
+    seeds: Range<u64>,
+    sabotage: Option<Sabotage>,
+    max_failures: usize,
+) -> BTreeMap<u64, Result<Report, String>> {
     let (seeds, outcomes) = (Mutex::new(seeds), Mutex::new(BTreeMap::new()));
     let failures = Mutex::new(0);
     let next =
-        || (seeds.lock().unwrap().next()).filter(|_| *failures.lock().unwrap() < MAX_FAILURES);
+        || (seeds.lock().unwrap().next()).filter(|_| *failures.lock().unwrap() < max_failures);
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().map_or(1, NonZero::get) {
             scope.spawn(|| {
                 while let Some(seed) = next() {
-                    let outcome = catch_unwind(|| run(seed)).map_err(|panic| {
+                    let outcome = catch_unwind(|| run(seed, sabotage)).map_err(|panic| {
                         *failures.lock().unwrap() += 1;
                         let text = panic.downcast_ref::<&str>().map(ToString::to_string);
                         text.or(panic.downcast_ref().cloned()).unwrap_or_default()
@@ -120,6 +152,6 @@ fn replay(seed: u64) {
         .with_timer(clock)
         .with_ansi(false)
         .with_test_writer();
-    let report = tracing::subscriber::with_default(log.finish(), || run(seed));
+    let report = tracing::subscriber::with_default(log.finish(), || run(seed, None));
     println!("{report:#?}");
 }

@@ -8,10 +8,9 @@ use fastrand::Rng;
 use crate::faults::{Fault, History};
 use crate::host::Host;
 use crate::model::Model;
-use crate::scenario::{RESERVED, SIZE, STRIPE, Scenario};
+use crate::scenario::{RESERVED, SIZE, STRIPE, Sabotage, Scenario};
 use crate::target::Target;
-use crate::workload::Workload;
-use crate::world::{self, Disk, Machine, Time};
+use crate::world::{self, Disk, Time};
 
 /// A run in which nothing is asked and no fault begins for this long has hung.
 const HANG: Duration = Duration::from_secs(150);
@@ -36,14 +35,16 @@ pub struct Run {
     pub target: Option<Target>,
     /// When a target that is down starts again.
     pub restart_at: Time,
+    /// When the right image is back.
+    pub swapped_until: Option<Time>,
     faults_left: u32,
     next_fault: Option<Time>,
     last_progress: Time,
     rounds: u32,
 }
 
-pub fn run(seed: u64) -> Report {
-    let mut run = Run::new(seed);
+pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Report {
+    let mut run = Run::new(seed, sabotage);
     run.until("the hosts never finished", |run| {
         run.hosts.iter().all(Host::is_done)
     });
@@ -75,17 +76,14 @@ pub fn run(seed: u64) -> Report {
 }
 
 impl Run {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let scenario = Scenario::new(&mut rng);
-        let hosts = (1..).zip(&scenario.hosts).enumerate();
-        let hosts = hosts.map(|(index, (number, &plan))| {
-            let workload = Workload::new(&scenario, index, &mut rng);
-            Host::new(Machine(number), plan, workload)
-        });
+        let scenario = Scenario::new(&mut rng, sabotage);
+        let hosts = (0..scenario.hosts.len()).map(|index| Host::new(&scenario, index, &mut rng));
         let hosts = hosts.collect();
         let plan = scenario.target;
-        let disk = Disk::new(SIZE, SIZE + STRIPE, plan.block_size, plan.mapped);
+        let mut disk = Disk::new(SIZE, SIZE + STRIPE, plan.block_size, plan.mapped);
+        disk.ignores_syncs = sabotage == Some(Sabotage::Flush);
         world::create(rng, scenario.hardware, disk);
         tracing::debug!("{scenario:?}");
         Self {
@@ -94,6 +92,7 @@ impl Run {
             hosts,
             target: None,
             restart_at: Time::ZERO,
+            swapped_until: None,
             faults_left: scenario.faults,
             next_fault: None,
             last_progress: Time::ZERO,
@@ -127,13 +126,15 @@ impl Run {
             // Trouble seldom comes alone.
             self.plan_fault(3, Duration::from_secs(8));
         }
+        if self.swapped_until.take_if(|time| *time <= now).is_some() {
+            self.kill_target(now);
+            world::with(|world| world.disk.swapped = false);
+        }
         if let Some(stopped) = self.target.take_if(|target| target.has_stopped()) {
             stopped.kill();
         }
         if self.target.is_none() && now >= self.restart_at {
-            // The operator who starts it also clears a failed sync.
-            world::with(|world| world.disk.failed_sync = false);
-            self.target = Some(Target::start(&self.scenario.target));
+            self.target = Some(Target::start(&self.scenario));
         }
         if self.target.as_mut().is_some_and(Target::run) && self.history.disturbed {
             // Recovery is the worst time for a fault.
@@ -154,7 +155,12 @@ impl Run {
         world::with(|world| {
             let target = (self.target.as_ref()).map_or(Some(self.restart_at), |it| it.due(world));
             let hosts = self.hosts.iter().map(|host| host.due(world));
-            let all = hosts.chain([target, self.next_fault, world.next_event()]);
+            let all = hosts.chain([
+                target,
+                self.next_fault,
+                self.swapped_until,
+                world.next_event(),
+            ]);
             let next = all.flatten().min().unwrap_or(world.now);
             if !self.history.disturbed
                 && next > world.now + STALL

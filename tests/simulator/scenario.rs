@@ -24,8 +24,20 @@ pub struct Scenario {
     pub target: TargetPlan,
     pub hosts: Vec<HostPlan>,
     pub faults: u32,
+    pub sabotage: Option<Sabotage>,
     /// Whether requests may cover parts of blocks.
     pub unaligned: bool,
+}
+
+/// A safeguard to leave out, to see that the simulator notices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sabotage {
+    /// Hosts resend without fencing their old controller.
+    Fence,
+    /// Threads sleep without polling again after they have armed their queues.
+    SecondPoll,
+    /// Syncs save nothing.
+    Flush,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -60,7 +72,7 @@ pub fn pick<T, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {
 }
 
 impl Scenario {
-    pub fn new(rng: &mut Rng) -> Self {
+    pub fn new(rng: &mut Rng, sabotage: Option<Sabotage>) -> Self {
         let hosts = pick(rng, [1, 1, 2, 3]);
         Self {
             hardware: Hardware {
@@ -73,7 +85,8 @@ impl Scenario {
             },
             target: TargetPlan::new(rng, hosts),
             hosts: (0..hosts).map(|_| HostPlan::new(rng, hosts)).collect(),
-            faults: pick(rng, [0, 1, 2, 3, 5, 8]),
+            faults: pick(rng, [0, 1, 3, 6, 12, 24]),
+            sabotage,
             unaligned: rng.u8(..4) == 0,
         }
     }
@@ -89,7 +102,7 @@ fn device(rng: &mut Rng) -> Limits {
     let mut has = || rng.u8(..8) > 0;
     let depth = if has() { 16 } else { 1 };
     Limits {
-        queue_entries: if has() { 16_384 } else { 256 },
+        queue_entries: if has() { 16_384 } else { 32 },
         shared_receives: if has() { 16_384 } else { 0 },
         initiator_depth: depth,
         responder_resources: depth,
@@ -129,7 +142,7 @@ impl HostPlan {
             loss_timeout: loss_timeout.map(Duration::from_secs),
             checksums: extensions && rng.u8(..4) == 0,
             extensions,
-            requests: rng.u32(20..300) / hosts,
+            requests: rng.u32(20..600) / hosts,
             depth: pick(rng, [1, 4, 16, 48]),
         }
     }

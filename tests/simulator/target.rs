@@ -7,7 +7,7 @@ use farblock_common::url::Transport;
 use farblock_target::embed::{Memory, Node, Port, Volume, Worker};
 use farblock_target::{Policy, VolumeSpec};
 
-use crate::scenario::TargetPlan;
+use crate::scenario::Scenario;
 use crate::thread::Thread;
 use crate::world::{self, FakeRing, Image, Machine, Time, World};
 
@@ -20,7 +20,8 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn start(plan: &TargetPlan) -> Self {
+    pub fn start(scenario: &Scenario) -> Self {
+        let plan = &scenario.target;
         let memory = Memory {
             threads: plan.threads,
             pool: plan.pool,
@@ -50,7 +51,7 @@ impl Target {
         node.set_ports(ports.into());
         let workers = (0..plan.threads).map(|index| {
             let ring = FakeRing::new();
-            let thread = Thread::new(&ring);
+            let thread = Thread::new(&ring, scenario.sabotage);
             let worker = Worker::new(Arc::clone(&node), index, Box::new(ring));
             (thread, worker.expect("a worker"))
         });

@@ -1,10 +1,11 @@
 //! Runs an engine as its thread would, waking it for nothing but what wakes a real one.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use farblock_common::pace::{Engine, Pace, Pacer};
-use farblock_common::port::Descriptor;
+use farblock_common::port::{Descriptor, Ring};
 
+use crate::scenario::Sabotage;
 use crate::world::{self, FakeRing, Time, World};
 
 /// The longest that a runnable thread waits for a processor.
@@ -17,10 +18,36 @@ pub struct Thread {
     due: Time,
     asleep: bool,
     frozen_until: Time,
+    sabotage: Option<Sabotage>,
+}
+
+/// An engine that finds no work once it is armed, as if the pacer did not look again.
+struct Careless<'a, E> {
+    engine: &'a mut E,
+    armed: bool,
+}
+
+impl<E: Engine> Engine for Careless<'_, E> {
+    fn turn(&mut self) -> bool {
+        !self.armed && self.engine.turn()
+    }
+
+    fn arm(&mut self) {
+        self.armed = true;
+        self.engine.arm();
+    }
+
+    fn deadline(&self) -> Instant {
+        self.engine.deadline()
+    }
+
+    fn ring(&mut self) -> &mut dyn Ring {
+        self.engine.ring()
+    }
 }
 
 impl Thread {
-    pub fn new(ring: &FakeRing) -> Self {
+    pub fn new(ring: &FakeRing, sabotage: Option<Sabotage>) -> Self {
         let patience = world::with(|world| TIME_SLICE * world.rng.u32(..3));
         Self {
             ring: ring.name(),
@@ -28,6 +55,7 @@ impl Thread {
             due: Time::ZERO,
             asleep: false,
             frozen_until: Time::ZERO,
+            sabotage,
         }
     }
 
@@ -47,7 +75,12 @@ impl Thread {
         if self.asleep {
             world::with(|world| world.enter(self.ring));
         }
-        let pace = self.pacer.step(engine);
+        let pace = if self.sabotage == Some(Sabotage::SecondPoll) {
+            let armed = false;
+            self.pacer.step(&mut Careless { engine, armed })
+        } else {
+            self.pacer.step(engine)
+        };
         self.asleep = matches!(pace, Pace::Sleep(_));
         self.due = world::with(|world| match pace {
             Pace::Busy => world.now + world.up_to(TIME_SLICE),

@@ -45,6 +45,10 @@ pub struct Disk {
     pub faults: Vec<DiskFault>,
     /// A sync has failed, and no operator has cleared that.
     pub failed_sync: bool,
+    /// Whether the target is serving another image in this one's place.
+    pub swapped: bool,
+    /// Whether syncs do nothing, to see the model notice.
+    pub ignores_syncs: bool,
     /// How often the cache was lost.
     pub losses: u64,
     /// How much of it the volume has, which can grow.
@@ -77,6 +81,8 @@ impl Disk {
         let mut disk = Self {
             faults: Vec::new(),
             failed_sync: false,
+            swapped: false,
+            ignores_syncs: false,
             losses: 0,
             size: 0,
             block_size,
@@ -150,6 +156,7 @@ impl Disk {
 
 impl World {
     pub(super) fn start_job(&mut self, caller: Caller, mut job: Job) {
+        assert!(!self.disk.swapped, "a host resumed on another volume");
         let mut delay = self.up_to(self.hardware.disk_latency);
         if let Job::Sync(content) = &mut job {
             *content = self.disk.content();
@@ -207,6 +214,7 @@ impl World {
                 self.disk.blocks(range.start, len).fill(0);
                 Ok(0)
             }
+            (Job::Sync(_), None) if self.disk.ignores_syncs => Ok(0),
             (Job::Sync(content), None) => {
                 self.disk.platter[..content.len()].copy_from_slice(&content);
                 Ok(0)
@@ -238,7 +246,7 @@ impl Media for Image {
     fn facts(&self) -> Facts {
         with(|world| Facts {
             file: FILE,
-            uuid: Uuid::from_u128(1),
+            uuid: Uuid::from_u128(1 + u128::from(world.disk.swapped)),
             block_size: world.disk.block_size,
             read_only: false,
             in_memory: world.disk.file.is_some(),

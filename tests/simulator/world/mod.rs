@@ -42,10 +42,12 @@ impl Machine {
 
 impl Network for Machine {
     fn socket(&self, _: &Route) -> std::io::Result<Box<dyn Stream>> {
+        allocate("socket").map_err(|error| error.cause)?;
         Ok(Box::new(with(|world| world.open_socket(*self))))
     }
 
     fn dial(&self, _: &Route) -> verbs::Result<Box<dyn Dialing>> {
+        allocate("rdma_create_id")?;
         Ok(Box::new(with(|world| world.dial(*self))))
     }
 
@@ -77,6 +79,8 @@ pub struct World {
     pub disk: Disk,
     /// Whether the target takes connections.
     pub listening: bool,
+    /// How many more calls get their resources before one does not.
+    pub shortage: Option<u8>,
     /// How often each noteworthy thing has happened.
     pub seen: BTreeMap<&'static str, u64>,
     hardware: Hardware,
@@ -103,6 +107,7 @@ pub fn create(rng: Rng, hardware: Hardware, disk: Disk) {
         now: Time::ZERO,
         disk,
         listening: false,
+        shortage: None,
         seen: BTreeMap::new(),
         hardware,
         start: Instant::now(),
@@ -131,6 +136,20 @@ fn release(act: impl FnOnce(&mut World)) {
     if !std::thread::panicking() {
         WORLD.with_borrow_mut(|world| world.as_mut().map(act));
     }
+}
+
+/// Lets a call that needs memory or descriptors fail, if a shortage has come.
+fn allocate(call: &'static str) -> verbs::Result<()> {
+    with(|world| {
+        let fails = world.shortage == Some(0);
+        world.shortage = world.shortage.and_then(|calls| calls.checked_sub(1));
+        if fails {
+            world.note("shortages");
+            let cause = std::io::ErrorKind::OutOfMemory.into();
+            return Err(verbs::Error { call, cause });
+        }
+        Ok(())
+    })
 }
 
 pub fn now() -> Time {
@@ -189,10 +208,15 @@ impl World {
     /// The target's machine stops without a word to its peers, and is back after `outage`.
     pub fn pull_plug(&mut self, outage: Duration) {
         self.cables.cut_all(self.now + outage);
-        (self.sockets).retain(|_, socket| socket.machine != Machine::TARGET);
-        self.rdma.forget(Machine::TARGET);
+        self.forget(Machine::TARGET);
         self.settle_disk();
         self.disk.reboot(&mut self.rng);
+    }
+
+    /// Drops a machine's connections, and tells nobody.
+    pub fn forget(&mut self, machine: Machine) {
+        self.sockets.retain(|_, socket| socket.machine != machine);
+        self.rdma.forget(machine);
     }
 
     /// Resets one connection, or puts one queue pair in the error state.

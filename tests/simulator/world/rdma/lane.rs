@@ -15,7 +15,7 @@ use farblock_common::wire::Remote;
 
 use super::manager::End;
 use super::{Link, Phase};
-use crate::world::{Machine, World, release, with};
+use crate::world::{Machine, World, allocate, release, with};
 
 const DRAIN_TIME: Duration = Duration::from_micros(500);
 
@@ -71,17 +71,18 @@ impl Lane for FakeLane {
 
     fn attach(&mut self, endpoint: Box<dyn Endpoint>, shape: Shape, owner: Key) -> Result<LinkId> {
         let mut end = (endpoint as Box<dyn Any>).downcast::<End>().expect("ours");
+        end.card.allocate("rdma_create_qp")?;
         let (peer, request) = end.request.take().unzip();
         with(|world| {
-            let most = world.limits(end.machine).queue_entries;
+            let most = world.limits(end.card.machine).queue_entries;
             let lane = world.lane(self.0);
-            assert_eq!(lane.machine, end.machine, "another device's endpoint");
+            assert_eq!(lane.machine, end.card.machine, "another device's endpoint");
             assert!(
                 shape.sends <= most && shape.receives.map_or(lane.shared_size > 0, |n| n <= most),
                 "the device has no queue pair of {shape:?}"
             );
             let link = Link {
-                machine: end.machine,
+                machine: end.card.machine,
                 lane: self.0,
                 owner,
                 shape,
@@ -104,6 +105,7 @@ impl Lane for FakeLane {
     }
 
     fn establish(&mut self, link: LinkId, terms: &Terms) -> Result<()> {
+        allocate("rdma_connect")?;
         with(|world| world.call().establish(name_of(link), terms));
         Ok(())
     }
@@ -134,6 +136,7 @@ impl Lane for FakeLane {
         span: Span,
         access: Access,
     ) -> Result<(WindowId, Remote)> {
+        allocate("ibv_alloc_mw")?;
         let remote = with(|world| world.expose(name_of(link), registration, span, access));
         Ok((WindowId(u64::from(remote.key.0).into()), remote))
     }

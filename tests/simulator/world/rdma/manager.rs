@@ -2,22 +2,44 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use farblock_common::memory::Region;
 use farblock_common::port::Descriptor;
 use farblock_common::port::rdma::{
-    Access, Device, Dialing, Endpoint, Happening, Lane, Limits, Loss, Registration, Result, Terms,
+    Access, Device, Dialing, Endpoint, Error, Happening, Lane, Limits, Loss, Registration, Result,
+    Terms,
 };
 use farblock_target::embed::Arrival;
+use rustix::io::Errno;
 
 use super::Phase;
 use crate::world::cable::Path;
-use crate::world::{Machine, World, release, with};
+use crate::world::{Machine, World, allocate, release, with};
 
 /// Private data arrives padded to what InfiniBand has room for.
 const PADDED: usize = 56;
 
-struct Card(Machine);
+pub struct Card {
+    pub machine: Machine,
+    gone: AtomicBool,
+}
+
+impl Card {
+    pub fn remove(&self) {
+        self.gone.store(true, Relaxed);
+    }
+
+    /// Whether a call gets what it asks for.
+    pub fn allocate(&self, call: &'static str) -> Result<()> {
+        let cause = Errno::NODEV.into();
+        if self.is_gone() {
+            Err(Error { call, cause })
+        } else {
+            allocate(call)
+        }
+    }
+}
 
 impl Device for Card {
     fn name(&self) -> &str {
@@ -25,19 +47,21 @@ impl Device for Card {
     }
 
     fn limits(&self) -> Limits {
-        with(|world| world.limits(self.0))
+        with(|world| world.limits(self.machine))
     }
 
     fn is_gone(&self) -> bool {
-        false
+        self.gone.load(Relaxed)
     }
 
     fn register(&self, region: &Region, remote: Access) -> Result<Registration> {
-        Ok(with(|world| world.register(self.0, region, remote)))
+        self.allocate("ibv_reg_mr")?;
+        Ok(with(|world| world.register(self.machine, region, remote)))
     }
 
     fn lane(&self, shared_receives: u32) -> Result<Box<dyn Lane>> {
-        let lane = with(|world| world.open_lane(self.0, shared_receives));
+        self.allocate("ibv_create_cq")?;
+        let lane = with(|world| world.open_lane(self.machine, shared_receives));
         Ok(Box::new(lane))
     }
 }
@@ -66,7 +90,7 @@ impl Dialing for Resolver {
                 return Ok(None);
             }
             Ok(Some(Box::new(End {
-                machine: self.host,
+                card: world.card(self.host),
                 other: Machine::TARGET,
                 path: world.cables.connect(self.host),
                 request: None,
@@ -82,7 +106,7 @@ impl Drop for Resolver {
 }
 
 pub struct End {
-    pub machine: Machine,
+    pub card: Arc<Card>,
     other: Machine,
     pub path: Path,
     /// The link that asks, and for what.
@@ -100,14 +124,11 @@ impl End {
 
 impl Endpoint for End {
     fn device(&self) -> Arc<dyn Device> {
-        with(|world| {
-            let device = world.rdma.devices.entry(self.machine);
-            Arc::clone(device.or_insert_with(|| Arc::new(Card(self.machine))))
-        })
+        self.card.clone()
     }
 
     fn local(&self) -> SocketAddr {
-        self.machine.address()
+        self.card.machine.address()
     }
 
     fn peer(&self) -> SocketAddr {
@@ -138,6 +159,12 @@ impl World {
             signal,
             steps_left: 2,
         }
+    }
+
+    fn card(&mut self, machine: Machine) -> Arc<Card> {
+        let gone = AtomicBool::new(false);
+        let card = self.rdma.devices.entry(machine);
+        Arc::clone(card.or_insert_with(|| Arc::new(Card { machine, gone })))
     }
 
     fn resolve(&mut self, signal: Descriptor) {
@@ -174,8 +201,9 @@ impl World {
         };
         self.transmit(path, move |world| {
             if world.listening {
+                let card = world.card(Machine::TARGET);
                 world.arrivals.push_back(Arrival::Rdma(Box::new(End {
-                    machine: Machine::TARGET,
+                    card,
                     other: host,
                     path: path.reversed(),
                     request: Some((name, seen_from_there)),

@@ -10,7 +10,7 @@ use std::io;
 use std::sync::Arc;
 
 use farblock_common::port::Descriptor;
-use farblock_common::port::rdma::{Device, Error, Happening, Limits, Loss, Receive, Shape, Terms};
+use farblock_common::port::rdma::{Error, Happening, Limits, Loss, Receive, Shape, Terms};
 use farblock_common::slab::Key;
 
 use super::cable::Path;
@@ -18,7 +18,7 @@ use super::{Machine, World};
 
 #[derive(Default)]
 pub struct State {
-    devices: BTreeMap<Machine, Arc<dyn Device>>,
+    devices: BTreeMap<Machine, Arc<manager::Card>>,
     keys: keys::Table,
     lanes: BTreeMap<Descriptor, lane::State>,
     links: BTreeMap<Descriptor, Link>,
@@ -66,13 +66,24 @@ impl State {
         self.links.iter().map(|(&name, link)| (name, link.path))
     }
 
-    /// Drops a machine's queue pairs, and tells nobody.
     pub fn forget(&mut self, machine: Machine) {
         self.links.retain(|_, link| link.machine != machine);
     }
 }
 
 impl World {
+    /// Removes a machine's device, which comes back as a new one.
+    pub fn replace_device(&mut self, machine: Machine) {
+        if let Some(card) = self.rdma.devices.remove(&machine) {
+            card.remove();
+        }
+        let links = self.rdma.links.iter();
+        let links = links.filter_map(|(&name, link)| (link.machine == machine).then_some(name));
+        for link in links.collect::<Vec<_>>() {
+            self.fail_link(link, "the device was removed");
+        }
+    }
+
     pub(super) fn fail_link(&mut self, name: Descriptor, cause: &'static str) {
         let error = Error {
             call: "a work request",

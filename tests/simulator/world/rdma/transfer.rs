@@ -1,5 +1,6 @@
 //! A work request's way: onto the wire, into the peer's memory, and back as an acknowledgement.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use farblock_common::port::Descriptor;
@@ -10,8 +11,8 @@ use super::lane::key_of;
 use super::{Link, Phase};
 use crate::world::{Pinned, World};
 
-/// The first pause after "receiver not ready". Later ones are longer only to save the run's time.
-const NOT_READY_PAUSE: Duration = Duration::from_micros(100);
+/// The pauses after "receiver not ready", which grow only to save the run's time.
+const NOT_READY_PAUSES: Range<Duration> = Duration::from_micros(100)..Duration::from_millis(50);
 
 pub struct Posted {
     request: Request,
@@ -45,7 +46,11 @@ impl World {
             _ => None,
         };
         let source = source.map(|local| Pinned::new(local.span, &self.disk));
-        self.link(name).sends.push_back(Posted { request, source });
+        let link = self.link(name);
+        link.sends.push_back(Posted { request, source });
+        if link.sends.len() == link.shape.sends as usize {
+            self.note("full send queues");
+        }
         if let (Phase::Ready, Some(peer)) = (live, peer) {
             let delay = self.transmit(path, move |world| world.arrive(name, peer, packet));
             self.expect_answer(name, delay);
@@ -111,7 +116,7 @@ impl World {
         };
         link.inbound.push_back(packet);
         if link.inbound.len() == 1 {
-            self.respond(sender, name, NOT_READY_PAUSE);
+            self.respond(sender, name, NOT_READY_PAUSES.start);
         }
     }
 
@@ -126,8 +131,9 @@ impl World {
                 Some(Packet::Send(_) | Packet::Write(_, _, Some(_))) => {
                     let Some(receive) = self.take_receive(name) else {
                         self.note("dry shared receive queues");
-                        let again = move |world: &mut Self| world.respond(sender, name, 2 * pause);
-                        return self.at(self.now + pause.min(Duration::from_millis(50)), again);
+                        let next = (2 * pause).min(NOT_READY_PAUSES.end);
+                        let again = move |world: &mut Self| world.respond(sender, name, next);
+                        return self.at(self.now + pause, again);
                     };
                     Some(receive)
                 }
