@@ -209,6 +209,7 @@ impl World {
                 blocks.copy_from(0, &from.span, 0..blocks.len());
                 fault.map_or(Ok(blocks.len()), |_| Err(Errno::IO))
             }
+            (Job::Erase(_), None) if self.one_in(3) => Err(Errno::OPNOTSUPP),
             (Job::Erase(range), None) => {
                 let len = usize::try_from(range.end - range.start).unwrap_or(usize::MAX);
                 self.disk.blocks(range.start, len).fill(0);
