@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use farblock_initiator::Error;
+use fastrand::Rng;
 
 use crate::host::Host;
 use crate::run::Run;
 use crate::scenario::{HostPlan, SIZE, STRIPE, pick};
+use crate::target::Target;
 use crate::workload::Action;
 use crate::world::{self, DiskFault, Machine, World};
 
@@ -19,6 +21,7 @@ pub enum Fault {
     BreakConnection,
     DelayConnection,
     SeverConnection,
+    Reroute,
     CutCable,
     Noise,
     KillTarget,
@@ -27,6 +30,7 @@ pub enum Fault {
     PullPlug,
     /// The target comes back with another image for a while.
     SwapVolume,
+    SwapBack,
     KillHost,
     UnplugHost,
     FreezeHost,
@@ -44,18 +48,19 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// Those that matter most come more than once.
-    pub fn random(world: &mut World) -> Self {
+    /// The faults of one run. A few kinds that come often meet in ways that all kinds seldom would.
+    pub fn menu(rng: &mut Rng) -> Vec<Self> {
         use Fault::*;
         #[rustfmt::skip]
-        let all = [
-            BreakConnection, BreakConnection, BreakConnection, DelayConnection, DelayConnection,
-            SeverConnection, CutCable, CutCable, Noise, Noise, KillTarget, KillTarget, StopTarget,
-            FreezeTarget, PullPlug, PullPlug, KillHost, FreezeHost, Cancel, Cancel, SlowWrite,
-            SlowWrite, SlowWrite, DiskError, DiskFull, FailedSync, Clear, Clear, Grow, SwapVolume,
-            UnplugHost, ReplaceDevice, Shortage, Shortage,
+        let mut menu = vec![
+            BreakConnection, BreakConnection, DelayConnection, SeverConnection, Reroute, Reroute,
+            CutCable, Noise, KillTarget, StopTarget, FreezeTarget, PullPlug, PullPlug, SwapVolume,
+            KillHost, UnplugHost, FreezeHost, Cancel, Cancel, SlowWrite, SlowWrite, DiskError,
+            DiskFull, FailedSync, Grow, ReplaceDevice, Shortage,
         ];
-        pick(&mut world.rng, all)
+        rng.shuffle(&mut menu);
+        menu.truncate(pick(rng, [2, 3, 5, usize::MAX]));
+        menu
     }
 }
 
@@ -94,13 +99,12 @@ impl Run {
     /// Whether the promises hold under this fault, as the scenario is.
     fn allows(&self, fault: Fault, host: &Host) -> bool {
         let on_disk = !self.scenario.target.mapped;
-        let swapped = self.swapped_until.is_some();
+        let swapped = world::with(|world| world.disk.swapped);
         match fault {
             Fault::Noise => host.plan.checksums,
             // A volume in memory promises nothing past its machine's end.
             Fault::PullPlug | Fault::DiskError | Fault::DiskFull | Fault::FailedSync => on_disk,
-            // Without the fence, a host can only hope that its keep-alive time outlasts the disk.
-            Fault::SlowWrite => on_disk && self.hosts.iter().all(|host| host.plan.extensions),
+            Fault::SlowWrite => on_disk,
             // A dead host's late write of a partial block would bring back its old neighbours.
             Fault::KillHost | Fault::UnplugHost => !self.scenario.unaligned && !swapped,
             // A host that has never seen the right image cannot know the wrong one.
@@ -121,6 +125,11 @@ impl Run {
         self.history.faults.push(fault);
         self.history.disturbed |= !matches!(fault, Fault::DiskError | Fault::DiskFull);
         let (host, until) = (&mut self.hosts[host], world::now() + time);
+        match fault {
+            Fault::SwapVolume => self.repairs.insert(until, Fault::SwapBack),
+            Fault::FailedSync => self.repairs.insert(world::now() + time / 20, Fault::Clear),
+            _ => None,
+        };
         let on_disk = |fault| world::with(|world| world.disk.faults.push(fault));
         match fault {
             Fault::BreakConnection => world::with(World::break_connection),
@@ -130,7 +139,7 @@ impl Run {
             Fault::Noise => world::with(|world| world.add_noise(host.machine)),
             Fault::KillTarget => self.kill_target(until),
             Fault::StopTarget => {
-                self.target.iter().for_each(|target| target.stop());
+                self.target.iter().for_each(Target::stop);
                 self.restart_at = until;
             }
             Fault::FreezeTarget => {
@@ -146,17 +155,21 @@ impl Run {
                 world::with(|world| world.forget(host.machine));
                 host.kill(&mut self.model, time);
             }
-            Fault::SwapVolume => {
+            Fault::SwapVolume | Fault::SwapBack => {
                 self.kill_target(world::now());
-                world::with(|world| world.disk.swapped = true);
-                self.swapped_until = Some(until);
+                world::with(|world| world.disk.swapped = fault == Fault::SwapVolume);
             }
             Fault::ReplaceDevice => {
                 let machine = if coin { Machine::TARGET } else { host.machine };
                 world::with(|world| world.replace_device(machine));
             }
             Fault::Shortage => world::with(|world| world.shortage = Some(world.rng.u8(..24))),
-            Fault::Clear => world::with(|world| world.disk.failed_sync = false),
+            Fault::Clear => {
+                if world::with(|world| std::mem::take(&mut world.disk.failed_sync)) {
+                    self.target.iter().for_each(Target::clear);
+                }
+            }
+            Fault::Reroute => world::with(|world| world.reroute(host.machine, time / 4)),
             Fault::FreezeHost => host.freeze_until(until),
             Fault::Cancel => host.cancel(),
             Fault::SlowWrite => on_disk(DiskFault::Slow(time)),
@@ -165,7 +178,7 @@ impl Run {
             Fault::FailedSync => on_disk(DiskFault::FailedSync),
             Fault::Grow => {
                 world::with(|world| world.disk.grow(SIZE + STRIPE));
-                self.target.iter().for_each(|target| target.grow());
+                self.target.iter().for_each(Target::grow);
             }
         }
     }

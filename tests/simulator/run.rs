@@ -8,7 +8,7 @@ use fastrand::Rng;
 use crate::faults::{Fault, History};
 use crate::host::Host;
 use crate::model::Model;
-use crate::scenario::{RESERVED, SIZE, STRIPE, Sabotage, Scenario};
+use crate::scenario::{RESERVED, SIZE, STRIPE, Sabotage, Scenario, pick};
 use crate::target::Target;
 use crate::world::{self, Disk, Time};
 
@@ -35,8 +35,8 @@ pub struct Run {
     pub target: Option<Target>,
     /// When a target that is down starts again.
     pub restart_at: Time,
-    /// When the right image is back.
-    pub swapped_until: Option<Time>,
+    /// What operators will do about earlier faults.
+    pub repairs: BTreeMap<Time, Fault>,
     faults_left: u32,
     next_fault: Option<Time>,
     last_progress: Time,
@@ -92,7 +92,7 @@ impl Run {
             hosts,
             target: None,
             restart_at: Time::ZERO,
-            swapped_until: None,
+            repairs: BTreeMap::new(),
             faults_left: scenario.faults,
             next_fault: None,
             last_progress: Time::ZERO,
@@ -122,13 +122,15 @@ impl Run {
         let now = self.wait();
         if self.next_fault.take_if(|time| *time <= now).is_some() {
             self.last_progress = now;
-            self.inject(world::with(Fault::random));
+            let fault = world::with(|world| world.rng.choice(&self.scenario.menu).copied());
+            self.inject(fault.expect("a menu"));
             // Trouble seldom comes alone.
-            self.plan_fault(3, Duration::from_secs(8));
+            let soon = world::with(|world| pick(&mut world.rng, [5, 8000]));
+            self.plan_fault(2, Duration::from_millis(soon));
         }
-        if self.swapped_until.take_if(|time| *time <= now).is_some() {
-            self.kill_target(now);
-            world::with(|world| world.disk.swapped = false);
+        if let Some(repair) = self.repairs.first_entry().filter(|next| *next.key() <= now) {
+            let repair = repair.remove();
+            self.inject(repair);
         }
         if let Some(stopped) = self.target.take_if(|target| target.has_stopped()) {
             stopped.kill();
@@ -155,12 +157,8 @@ impl Run {
         world::with(|world| {
             let target = (self.target.as_ref()).map_or(Some(self.restart_at), |it| it.due(world));
             let hosts = self.hosts.iter().map(|host| host.due(world));
-            let all = hosts.chain([
-                target,
-                self.next_fault,
-                self.swapped_until,
-                world.next_event(),
-            ]);
+            let repair = self.repairs.keys().next().copied();
+            let all = hosts.chain([target, self.next_fault, repair, world.next_event()]);
             let next = all.flatten().min().unwrap_or(world.now);
             if !self.history.disturbed
                 && next > world.now + STALL

@@ -8,6 +8,7 @@ use farblock_common::wire::BlockSize;
 use farblock_target::OneSided;
 use fastrand::Rng;
 
+use crate::faults::Fault;
 use crate::world::Hardware;
 
 pub const KIB: usize = 1024;
@@ -23,7 +24,9 @@ pub struct Scenario {
     pub hardware: Hardware,
     pub target: TargetPlan,
     pub hosts: Vec<HostPlan>,
+    /// How many faults come, at most, and of which kinds.
     pub faults: u32,
+    pub menu: Vec<Fault>,
     pub sabotage: Option<Sabotage>,
     /// Whether requests may cover parts of blocks.
     pub unaligned: bool,
@@ -85,7 +88,8 @@ impl Scenario {
             },
             target: TargetPlan::new(rng, hosts),
             hosts: (0..hosts).map(|_| HostPlan::new(rng, hosts)).collect(),
-            faults: pick(rng, [0, 1, 3, 6, 12, 24]),
+            faults: pick(rng, [0, 2, 4, 8, 16, 32]),
+            menu: Fault::menu(rng),
             sabotage,
             unaligned: rng.u8(..4) == 0,
         }

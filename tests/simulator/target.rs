@@ -94,6 +94,10 @@ impl Target {
         self.node.grown(&self.volume);
     }
 
+    pub fn clear(&self) {
+        self.node.clearing(&self.volume);
+    }
+
     /// As SIGTERM does.
     pub fn stop(&self) {
         world::with(|world| world.listening = false);

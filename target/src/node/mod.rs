@@ -173,6 +173,13 @@ impl Node {
         self.with(|directory| directory.notify(&volume.nqn));
     }
 
+    /// Disconnects the hosts of a volume whose failed sync is about to be cleared. They read the
+    /// cache epoch when they connect, and so learn what they may have lost.
+    pub fn clearing(&self, volume: &Volume) {
+        let why = "a failed sync is being cleared";
+        self.with(|directory| directory.disconnect(&volume.nqn, why));
+    }
+
     /// Says where the target listens, for the discovery log.
     pub fn set_ports(&self, ports: Vec<Port>) {
         self.with(|directory| directory.set_ports(ports));

@@ -190,9 +190,7 @@ impl Target {
     pub fn clear(&self, name: &str) -> Result<(), Error> {
         let Served { volume, image } = self.find(name)?;
         if image.has_failed_sync() {
-            // Hosts read the cache epoch when they connect, and so learn what they may have lost.
-            let why = "a failed sync is being cleared";
-            (self.node).with(|directory| directory.disconnect(&volume.nqn, why));
+            self.node.clearing(&volume);
         }
         Ok(image.clear_failed_sync()?)
     }

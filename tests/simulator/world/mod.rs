@@ -5,6 +5,7 @@
 
 mod cable;
 mod disk;
+mod mishaps;
 mod rdma;
 mod ring;
 mod tcp;
@@ -203,49 +204,6 @@ impl World {
     /// Whether no socket or queue pair is open, and nothing is under way.
     pub fn is_quiet(&self) -> bool {
         self.sockets.is_empty() && self.rdma.ends().next().is_none() && self.agenda.is_empty()
-    }
-
-    /// The target's machine stops without a word to its peers, and is back after `outage`.
-    pub fn pull_plug(&mut self, outage: Duration) {
-        self.cables.cut_all(self.now + outage);
-        self.forget(Machine::TARGET);
-        self.settle_disk();
-        self.disk.reboot(&mut self.rng);
-    }
-
-    /// Drops a machine's connections, and tells nobody.
-    pub fn forget(&mut self, machine: Machine) {
-        self.sockets.retain(|_, socket| socket.machine != machine);
-        self.rdma.forget(machine);
-    }
-
-    /// Resets one connection, or puts one queue pair in the error state.
-    pub fn break_connection(&mut self) {
-        match self.rng.choice(self.ends()) {
-            Some((socket, _)) if self.sockets.contains_key(&socket) => self.abort_socket(socket),
-            Some((link, _)) => self.fail_link(link, "a fatal error of the queue pair"),
-            None => {}
-        }
-    }
-
-    /// Holds up one direction of one connection. What was sent still arrives, however late.
-    pub fn delay_connection(&mut self, by: Duration) {
-        if let Some((_, path)) = self.rng.choice(self.ends()) {
-            self.cables.hold(path, self.now + by);
-        }
-    }
-
-    /// Makes one connection lose all its packets for good.
-    pub fn sever_connection(&mut self) {
-        if let Some((_, path)) = self.rng.choice(self.ends()) {
-            self.cables.sever(path);
-        }
-    }
-
-    fn ends(&self) -> Vec<(Descriptor, cable::Path)> {
-        let sockets = self.sockets.iter();
-        let sockets = sockets.filter_map(|(&name, socket)| Some((name, socket.path?)));
-        sockets.chain(self.rdma.ends()).collect()
     }
 
     fn name(&mut self) -> Descriptor {

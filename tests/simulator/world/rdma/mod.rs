@@ -14,6 +14,7 @@ use farblock_common::port::rdma::{Error, Happening, Limits, Loss, Receive, Shape
 use farblock_common::slab::Key;
 
 use super::cable::Path;
+use super::mishaps::End;
 use super::{Machine, World};
 
 #[derive(Default)]
@@ -62,8 +63,12 @@ struct Link {
 }
 
 impl State {
-    pub fn ends(&self) -> impl Iterator<Item = (Descriptor, Path)> {
-        self.links.iter().map(|(&name, link)| (name, link.path))
+    pub fn ends(&self) -> impl Iterator<Item = End> {
+        self.links.iter().map(|(&name, link)| End {
+            name,
+            machine: link.machine,
+            path: link.path,
+        })
     }
 
     pub fn forget(&mut self, machine: Machine) {
