@@ -93,16 +93,18 @@ impl Controller {
         self.check(&namespaces, &expected.known)?;
         let limits = self.limits().await?;
 
-        let (io_queues, queue_size) = (self.count_queues().await?, self.queue_size()?);
-        let mut access = Access::all();
-        for _ in 0..io_queues {
-            access &= self.connect_io_queue(queue_size, granted).await?;
-        }
+        // Before the I/O queues connect: a farblock target holds new ones back for the disk writes
+        // of a controller that it has ended, but not for those of one that it will end later.
         if let Some(doubt) = expected.doubt
             && expected.fence
             && !(fences && doubt.fenceable)
         {
             self.wire.sleep_until(doubt.until).await?;
+        }
+        let (io_queues, queue_size) = (self.count_queues().await?, self.queue_size()?);
+        let mut access = Access::all();
+        for _ in 0..io_queues {
+            access &= self.connect_io_queue(queue_size, granted).await?;
         }
         let paths = Paths {
             immediate: granted.contains(Extensions::IMMEDIATE),
