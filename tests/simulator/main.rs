@@ -25,7 +25,7 @@ use tracing_subscriber::fmt::format::Writer;
 use crate::run::{Report, run};
 use crate::scenario::Sabotage;
 
-const SEEDS: Range<u64> = 0..1000;
+const SEEDS: Range<u64> = 0..2000;
 /// How many failures are enough to go on.
 const MAX_FAILURES: usize = 20;
 
