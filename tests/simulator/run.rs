@@ -102,7 +102,9 @@ impl Run {
     }
 
     pub fn kill_target(&mut self, restart_at: Time) {
-        self.target.take().map(Target::kill);
+        if let Some(target) = self.target.take() {
+            target.kill();
+        }
         self.restart_at = restart_at;
     }
 

@@ -94,7 +94,7 @@ impl World {
     /// Checksums cover a volume's blocks only, so noise spares what could be anything else.
     fn on_the_wire(&mut self, name: Descriptor, mut payload: Vec<u8>) -> Vec<u8> {
         let len = payload.len();
-        if len >= 512 && len % ConnectData::SIZE != 0 || len > IDENTIFY_SIZE {
+        if len >= 512 && !len.is_multiple_of(ConnectData::SIZE) || len > IDENTIFY_SIZE {
             let path = self.link(name).path;
             self.damage(path, &mut payload);
         }
