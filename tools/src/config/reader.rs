@@ -35,12 +35,30 @@ pub struct Section {
 /// Parses a document. An error never quotes it: a secret may have been pasted there.
 pub fn parse(text: &str) -> Reading<Spanned<DeValue<'_>>> {
     match DeTable::parse(text) {
-        Ok(root) => Ok(Spanned::new(0..0, DeValue::Table(root.into_inner()))),
-        Err(error) => Err(Mistake::new(
-            error.span().unwrap_or_default(),
-            format_args!("this is not TOML: {}", error.message()),
+        // A full disk or an interrupted editor leaves one, and a reload would remove every volume.
+        Ok(root) if root.get_ref().is_empty() => Err(Mistake::new(
+            0..0,
+            "the file sets nothing; give it `listen` or a [[volume]]",
         )),
+        Ok(root) => Ok(Spanned::new(0..0, DeValue::Table(root.into_inner()))),
+        Err(error) => {
+            let span = error.span().unwrap_or_default();
+            let why = pasting_damage(text, span.start).unwrap_or(error.message());
+            Err(Mistake::new(span, format_args!("this is not TOML: {why}")))
+        }
     }
+}
+
+/// What copying from a web page or a word processor has done to the line around `at`.
+fn pasting_damage(text: &str, at: usize) -> Option<&'static str> {
+    let start = text.get(..at)?.rfind('\n').map_or(0, |newline| newline + 1);
+    let line = text[start..].split(['\n', '#']).next()?;
+    line.chars().find_map(|c| match c {
+        '`' if line.starts_with("```") => Some("it has a Markdown fence; remove the line"),
+        '\u{a0}' | '\u{202f}' => Some("it has a no-break space; type a plain one"),
+        '\u{2018}'..='\u{201e}' => Some("it has curly quotes; type straight ones"),
+        _ => None,
+    })
 }
 
 /// A table that has no unknown key.

@@ -137,6 +137,9 @@ fn a_mistake_is_told_with_its_line_and_its_cure() {
         ("\"disk.img\"", "disk.img", 7, "not TOML"),
         ("\"disk.img\"", "\"absent.img\"", 7, "does not exist"),
         ("path = \"disk.img\"", "", 6, "lacks `path`"),
+        ("tos = ", "tos =\u{a0}", 4, "no-break space"),
+        ("\"4K\"", "“4K”", 8, "curly quotes"),
+        (WHOLE, "\n", 1, "sets nothing"),
         ("0x60", "300", 4, "0 to 255"),
         (
             "nqn.2026-12.com.example:a",

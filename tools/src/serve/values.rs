@@ -112,7 +112,7 @@ pub fn name(text: &str) -> Result<String, String> {
     }
     Err(format!(
         "{text:?} cannot name a volume; use up to {LONGEST_NAME} letters, digits and ._-+, \
-         with no dot, dash or \"nqn.\" in front"
+         with no spaces, and no dot, dash or \"nqn.\" in front"
     ))
 }
 
