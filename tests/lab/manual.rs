@@ -1,0 +1,157 @@
+//! The package works under systemd, and the manual's commands run as they are written.
+
+use std::{env, fs};
+
+use farblock_tests::{Process, Sandbox, in_lab, wait_for, wait_until};
+
+const README: &str = include_str!("../../README.md");
+const WALKTHROUGH: &str = include_str!("../../docs/walkthrough.md");
+const SAMPLE: &str = include_str!("../../packaging/farblock.toml");
+
+/// The commands that build. `tools/test` has run the first three to get here, or is one of them,
+/// and the demo has tests of its own.
+const BUILDS: [&str; 5] = [
+    "tools/setup",
+    "tools/package",
+    "tools/test",
+    "tools/demo",
+    "cargo install",
+];
+
+/// The lab is both machines at once, and has no network. Reading the list of all the files that are
+/// installed would take it a minute, so dpkg starts from an empty one.
+const STAND_INS: &str = r#"
+scp() { [ -e "$1" ]; }
+apt-get() { [ "$1" = install ] && dpkg --admindir=$PWD/dpkg --force-depends --install "$2"; }
+"#;
+
+/// The shell blocks of a page, without the commands that build.
+fn blocks(page: &str) -> Vec<String> {
+    let runs_here = |line: &&str| !BUILDS.iter().any(|build| line.starts_with(build));
+    page.split("```sh\n")
+        .skip(1)
+        .map(|rest| rest.split("```").next().unwrap())
+        .map(|block| {
+            block
+                .lines()
+                .filter(runs_here)
+                .collect::<Vec<_>>()
+                .join("\n")
+        })
+        .filter(|block| !block.is_empty())
+        .collect()
+}
+
+#[test]
+fn the_readme_runs() {
+    let sandbox = Sandbox::new();
+    let [serve, rest @ ..] = &blocks(README)[..] else {
+        panic!("the README has no commands");
+    };
+    let mut target = sandbox.spawn(serve);
+    wait_until("the target to listen", || {
+        target.stdout().contains("farblock mount")
+    });
+    let output = sandbox.sh(&rest.join("\n"));
+    assert!(output.contains("hello"), "{output}");
+    target.stop();
+}
+
+/// A machine within the lab, whose first process is systemd. It knows no unit but the package's.
+struct Machine {
+    sandbox: Sandbox,
+    first_process: String,
+    _namespaces: Process,
+}
+
+impl Machine {
+    fn boot() -> Self {
+        assert!(in_lab(), "this test needs the lab: run tools/test --lab");
+        let package = env::var("FARBLOCK_PACKAGE").expect("tools/test builds the package");
+        let sandbox = Sandbox::new();
+        let boot = r#"
+            for dir in /run/systemd /run/farblock /etc/farblock /srv; do
+              mkdir -p $dir; mount -t tmpfs -o mode=755 none $dir
+            done
+            touch /etc/fstab; mount --bind fstab /etc/fstab; mount --bind units /etc/systemd/system
+            exec env -i container=lab SYSTEMD_UNIT_PATH=/etc/systemd/system \
+              SYSTEMD_GENERATOR_PATH=/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/none \
+              /lib/systemd/systemd --unit=basic.target --log-target=kmsg"#;
+        fs::write(sandbox.path("boot"), boot).unwrap();
+        sandbox.sh(&format!(
+            "ln -s '{package}' .; mkdir dpkg units; touch fstab dpkg/status; cd units
+             ln -s /usr/lib/systemd/system/farblock.service .
+             for target in sysinit basic multi-user network-online; do echo [Unit] >$target.target; done
+             mkdir farblock.service.d
+             printf '[Service]\\nStandardOutput=append:/run/farblock/log' >farblock.service.d/log.conf"
+        ));
+        let namespaces = sandbox.spawn("unshare --pid --uts --mount-proc --kill-child sh -e boot");
+        let children = format!("/proc/{0}/task/{0}/children", namespaces.id());
+        let first_process = wait_for("systemd to start", || {
+            assert!(namespaces.is_running(), "systemd has ended");
+            let child = fs::read_to_string(&children).ok()?.trim().to_owned();
+            let socket = format!("/proc/{child}/root/run/systemd/private");
+            (!child.is_empty() && fs::exists(socket).ok()?).then_some(child)
+        });
+        Self {
+            sandbox,
+            first_process,
+            _namespaces: namespaces,
+        }
+    }
+
+    #[track_caller]
+    fn run(&self, script: &str) -> String {
+        let folder = self.sandbox.path("");
+        let log_a_failure = "trap '[ $? = 0 ] || cat /run/farblock/log >&2' EXIT";
+        let whole = format!(
+            "cd '{}'\n{log_a_failure}\n{STAND_INS}\n{script}",
+            folder.display()
+        );
+        fs::write(folder.join("script"), whole).unwrap();
+        self.sandbox.sh(&format!(
+            "nsenter --target {} --pid --mount --uts env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin \
+             bash -e -o pipefail \"$PWD/script\"",
+            self.first_process
+        ))
+    }
+}
+
+#[test]
+fn the_package_serves_its_sample_and_the_walkthrough_runs() {
+    let machine = Machine::boot();
+    let [install, walkthrough @ ..] = &blocks(WALKTHROUGH)[..] else {
+        panic!("the walk-through has no commands");
+    };
+    machine.run(install);
+
+    let try_it: Vec<_> = SAMPLE
+        .lines()
+        .filter_map(|line| line.strip_prefix("#   "))
+        .collect();
+    machine.run(&try_it.join("\n"));
+    machine.run(
+        "echo tcp://127.0.0.1/disk $PWD/vol farblock _netdev 0 0 >/etc/fstab
+         mkdir vol; mount $PWD/vol
+         echo sample | dd of=vol/disk conv=notrunc; umount vol
+         echo sample | cmp -n 7 - /srv/farblock/disk.img",
+    );
+
+    let process = "systemctl show --property MainPID --value farblock";
+    let ids = machine.run(&format!(
+        "{process}; apt-get install ./farblock_*.deb >&2; {process}"
+    ));
+    let ids: Vec<_> = ids.lines().collect();
+    assert!(
+        ids[0] == ids[1] && ids[0] != "0",
+        "an upgrade restarted it: {ids:?}"
+    );
+    machine.run("systemctl stop farblock; rm -r /srv/farblock; : >/etc/fstab");
+
+    let output = machine.run(&walkthrough.join("\n"));
+    assert!(
+        output.contains("rdma from") && output.contains("authenticated"),
+        "{output}"
+    );
+    machine.run("dpkg --admindir=$PWD/dpkg --purge farblock; ! pidof farblock");
+}
