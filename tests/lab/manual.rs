@@ -8,7 +8,7 @@ const README: &str = include_str!("../../README.md");
 const WALKTHROUGH: &str = include_str!("../../docs/walkthrough.md");
 const SAMPLE: &str = include_str!("../../packaging/farblock.toml");
 
-/// The commands that build. `tools/test` has run the first three to get here, or is one of them,
+/// The commands that build, which the lab cannot. `tools/test` has run the first two on its way here,
 /// and the demo has tests of its own.
 const BUILDS: [&str; 5] = [
     "tools/setup",
@@ -73,6 +73,8 @@ impl Machine {
             for dir in /run/systemd /run/farblock /etc/farblock /srv; do
               mkdir -p $dir; mount -t tmpfs -o mode=755 none $dir
             done
+            # Container images have this, to keep packages from starting and stopping services.
+            rm -f /usr/sbin/policy-rc.d
             touch /etc/fstab; mount --bind fstab /etc/fstab; mount --bind units /etc/systemd/system
             exec env -i container=lab SYSTEMD_UNIT_PATH=/etc/systemd/system \
               SYSTEMD_GENERATOR_PATH=/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/none \

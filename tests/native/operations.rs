@@ -1,5 +1,6 @@
 //! What an operator does to a running target.
 
+use std::fs::File;
 use std::net::TcpListener;
 use std::os::unix::net::UnixDatagram;
 
@@ -9,6 +10,7 @@ use farblock_tests::scenarios::operations::{
 };
 use farblock_tests::scenarios::refusals::mount_is_refused;
 use farblock_tests::{MIB, NOBODY, Sandbox, Target, binary, patience, scenarios, wait_until};
+use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -143,6 +145,52 @@ fn a_change_that_cannot_be_made_is_refused() {
     sandbox.sh("farblock serve disk.img new.img --size 1M --check");
     assert_eq!(names(&target), ["disk"]);
     assert_eq!(sandbox.sh("stat -c %n:%s *.*"), format!("disk.img:{MIB}\n"));
+}
+
+#[test]
+fn an_image_that_a_virtual_machine_has_is_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.sh("truncate -s 1M disk.img");
+    // QEMU takes record locks, of this kind even where it writes.
+    let image = File::open(sandbox.path("disk.img")).unwrap();
+    fcntl_lock(&image, FlockOperation::LockShared).unwrap();
+    let mut serve = sandbox.spawn(&format!("farblock serve disk.img {}", Tcp.listen()));
+    serve.wait().refused(&["disk.img", "locked"]);
+}
+
+#[test]
+fn a_configured_address_may_come_late() {
+    const ADDRESS: &str = "192.0.2.1";
+    let sandbox = Sandbox::new();
+    sandbox.sh("truncate -s 1M disk.img");
+    let addresses = format!("listen = 'tcp://{ADDRESS}'\nmetrics = '{ADDRESS}:9420'\n");
+    configure(
+        &sandbox,
+        &(addresses.clone() + "[[volume]]\npath = 'disk.img'"),
+    );
+    let check = sandbox.try_sh("farblock serve --config farblock.toml --check");
+    check.refused(&["open to the network", "[[volume.host]]"]);
+
+    configure(&sandbox, &(addresses + &open_volume("disk")));
+    let target = sandbox.spawn("unshare --net farblock serve --config farblock.toml");
+    wait_until("the target to start", || {
+        target.stdout().contains("waiting for the address")
+    });
+    let inside = format!("nsenter --net --target {}", target.id());
+    sandbox.sh(&format!(
+        "{inside} sh -c 'ip link set lo up; ip address add {ADDRESS} dev lo'"
+    ));
+    wait_until("the target to listen", || {
+        sandbox.json("farblock status --json")["targets"][0]["listeners"][0]["listening"] == true
+    });
+    let seen = sandbox.sh(&format!(
+        "{inside} farblock discover tcp://{ADDRESS}
+         {inside} curl --noproxy '*' -fsS http://{ADDRESS}:9420/metrics"
+    ));
+    assert!(
+        seen.contains("/disk") && seen.contains(":4420\"} 1"),
+        "{seen}"
+    );
 }
 
 #[test]

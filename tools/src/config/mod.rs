@@ -143,7 +143,7 @@ fn volume(table: &Table<'_>, folder: &Path) -> Reading<VolumeSpec> {
             size: None,
             preallocate: table.flag("preallocate")?,
             read_only: table.flag("read-only")?,
-            backend: backend.and_then(BackendChoice::chosen),
+            backend: values::backend(backend, one_sided),
             block_size: table.value("block-size", values::block_size)?,
             uuid: table.value("uuid", values::uuid)?,
         },

@@ -161,7 +161,7 @@ impl VolumeOptions {
                 size: self.size,
                 preallocate: self.preallocate,
                 read_only: self.read_only,
-                backend: self.backend.and_then(BackendChoice::chosen),
+                backend: values::backend(self.backend, self.one_sided),
                 block_size: self.block_size.and_then(BlockSize::new),
                 uuid: self.uuid,
             },

@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 use std::{env, fs};
 
 use farblock_common::memory::lockable;
-use farblock_target::{Image, Settings, Target};
+use farblock_target::{Error, Image, Settings, Target};
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
@@ -23,7 +23,7 @@ use self::notify::notify;
 use self::service::Service;
 use crate::config::Config;
 use crate::control::{self, Kind};
-use crate::failure::{Context, Failure, Outcome};
+use crate::failure::{Failure, Outcome};
 use crate::{metrics, output};
 
 const DEFAULT_LISTENER: &str = "tcp://127.0.0.1";
@@ -106,14 +106,27 @@ fn configure(args: &Args) -> Outcome<Config> {
         wait_for_address: args.wait_for_address || args.config.is_some(),
         state_directory: state_directory(),
     };
-    match (Target::check(&settings, &file.volumes), &args.config) {
-        (Err(error), Some(path)) => Err(error).context(path.display()),
-        (checked, _) => Ok(checked?),
-    }?;
+    Target::check(&settings, &file.volumes).map_err(|error| match &args.config {
+        Some(path) => in_terms_of(path, &error),
+        None => error.into(),
+    })?;
     Ok(Config {
         settings,
         metrics: args.metrics.or(file.metrics),
         volumes: file.volumes,
+    })
+}
+
+/// The target's errors speak of options, which a configuration spells as keys.
+fn in_terms_of(config: &Path, error: &Error) -> Failure {
+    const CURE: &str = "add a [[volume.host]], or `allow-any-host = true`";
+    let path = config.display();
+    Failure::new(match error {
+        Error::NeedsAllow(url) => {
+            format!("{path}: {url} is open to the network, and no volume admits a host; {CURE}")
+        }
+        Error::Unreachable(name) => format!("{path}: no host could use {name}; {CURE}"),
+        _ => format!("{path}: {error}"),
     })
 }
 

@@ -33,13 +33,15 @@ pub enum BackendChoice {
     Mmap,
 }
 
-impl BackendChoice {
-    pub fn chosen(self) -> Option<Backend> {
-        match self {
-            Self::Auto => None,
-            Self::Uring => Some(Backend::Uring),
-            Self::Mmap => Some(Backend::Mmap),
-        }
+/// The backend that a volume's options call for, if they call for one.
+pub fn backend(
+    choice: Option<BackendChoice>,
+    one_sided: Option<OneSidedChoice>,
+) -> Option<Backend> {
+    match choice {
+        None | Some(BackendChoice::Auto) => one_sided.map(|_| Backend::Mmap),
+        Some(BackendChoice::Uring) => Some(Backend::Uring),
+        Some(BackendChoice::Mmap) => Some(Backend::Mmap),
     }
 }
 
