@@ -172,14 +172,15 @@ fn a_configured_address_may_come_late() {
     check.refused(&["open to the network", "[[volume.host]]"]);
 
     configure(&sandbox, &(addresses + &open_volume("disk")));
-    let target = sandbox.spawn("unshare --net farblock serve --config farblock.toml");
+    // Until it has some address, a namespace lets a socket bind to any.
+    let target = sandbox.spawn(
+        "unshare --net sh -c 'ip link set lo up; exec farblock serve --config farblock.toml'",
+    );
     wait_until("the target to start", || {
         target.stdout().contains("waiting for the address")
     });
     let inside = format!("nsenter --net --target {}", target.id());
-    sandbox.sh(&format!(
-        "{inside} sh -c 'ip link set lo up; ip address add {ADDRESS} dev lo'"
-    ));
+    sandbox.sh(&format!("{inside} ip address add {ADDRESS} dev lo"));
     wait_until("the target to listen", || {
         sandbox.json("farblock status --json")["targets"][0]["listeners"][0]["listening"] == true
     });
