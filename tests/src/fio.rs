@@ -1,11 +1,12 @@
 //! fio, writing data and verifying it.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::{Process, Sandbox, wait_until};
+use crate::{KIB, Process, Sandbox, wait_until};
 
 /// Random direct writes over a range, each of which is then read back and checked.
 #[derive(Clone, Debug)]
@@ -74,18 +75,18 @@ impl Job {
     }
 }
 
-fn start(sandbox: &Sandbox, file: &str, options: &str, jobs: &[Job]) -> Process {
+fn start(sandbox: &Sandbox, file: &str, jobs: &[Job]) -> Process {
     let jobs: Vec<_> = jobs.iter().map(Job::arguments).collect();
     sandbox.spawn(&format!(
-        "fio --output-format=json {options} --filename={file} --allow_file_create=0 --thread \
+        "fio --output-format=json --filename={file} --allow_file_create=0 --thread \
          --clocksource=clock_gettime --group_reporting --direct=1 --ioengine=libaio --rw=randwrite \
          --verify=crc32c --verify_fatal=1 --verify_state_save=0 {}",
         jobs.join(" ")
     ))
 }
 
-/// The last whole report in fio's output, which has notices between its reports.
-fn last_report(output: &str) -> Option<Value> {
+/// The report in fio's output, which has notices around it.
+fn report_in(output: &str) -> Option<Value> {
     let end = output.rfind("\n}")? + 2;
     let start = output[..end].rfind("{\n  \"fio version\"")?;
     serde_json::from_str(&output[start..end]).ok()
@@ -94,8 +95,8 @@ fn last_report(output: &str) -> Option<Value> {
 /// Runs the jobs one after the other. One call with many jobs is far cheaper in the lab than many.
 #[track_caller]
 pub fn verify(sandbox: &Sandbox, file: &str, jobs: &[Job]) {
-    let output = start(sandbox, file, "", jobs).wait().succeeded();
-    let report = last_report(&output).expect("fio gave no report");
+    let output = start(sandbox, file, jobs).wait().succeeded();
+    let report = report_in(&output).expect("fio gave no report");
     for (index, job) in jobs.iter().enumerate() {
         let result = &report["jobs"][index];
         assert_eq!(result["error"], 0, "{job:?}");
@@ -110,43 +111,48 @@ pub fn verify(sandbox: &Sandbox, file: &str, jobs: &[Job]) {
 }
 
 /// A job that repeats in the background while a test does something else.
-pub struct Load(Process);
+pub struct Load {
+    fio: Process,
+    /// A line for each I/O. Periodic reports would be simpler, but they can deadlock a verifying fio.
+    journal: PathBuf,
+}
 
 impl Load {
-    /// Starts the job, and waits until it has verified something.
+    /// Starts the job, and waits until it is under way.
     #[track_caller]
     pub fn start(sandbox: &Sandbox, file: &str, job: Job) -> Self {
-        let endless = job.with("--loops=100000000");
-        let load = Self(start(sandbox, file, "--status-interval=250ms", &[endless]));
+        let journal = sandbox.fresh_name(".journal");
+        let endless = job.with(&format!("--loops=100000000 --write_iolog={journal}"));
+        let load = Self {
+            fio: start(sandbox, file, &[endless]),
+            journal: sandbox.path(journal),
+        };
         load.wait_for_progress();
         load
     }
 
-    fn verified(&self) -> u64 {
-        let report = last_report(&self.0.stdout()).unwrap_or_default();
-        report["jobs"][0]["read"]["io_bytes"].as_u64().unwrap_or(0)
-    }
-
-    /// Waits until it has verified more than it has now.
+    /// Waits until it has issued some hundred more I/Os.
     #[track_caller]
     pub fn wait_for_progress(&self) {
-        // The first new report may tell of work that was done before this call.
-        for _ in 0..2 {
-            let before = self.verified();
-            wait_until("fio to make progress", || {
-                assert!(self.0.is_running(), "fio has failed");
-                self.verified() > before
-            });
-        }
+        // fio writes a buffer at a time, and the first may tell of work from before this call.
+        const TWO_BUFFERS: u64 = 8 * KIB;
+        let length = || self.journal.metadata().map_or(0, |journal| journal.len());
+        let before = length();
+        wait_until("fio to make progress", || {
+            assert!(self.fio.is_running(), "fio has failed");
+            length() >= before + TWO_BUFFERS
+        });
     }
 
     /// Checks that it still makes progress, ends it, and checks that it met no error.
     #[track_caller]
     pub fn finish(mut self) {
         self.wait_for_progress();
-        self.0.signal(Signal::INT);
-        let outcome = self.0.wait();
-        let report = last_report(&outcome.stdout).expect("fio gave no report");
-        assert_eq!(report["jobs"][0]["error"], 0, "{}", outcome.stderr);
+        self.fio.signal(Signal::INT);
+        let outcome = self.fio.wait();
+        let report = report_in(&outcome.stdout).expect("fio gave no report");
+        let result = &report["jobs"][0];
+        assert_eq!(result["error"], 0, "{}", outcome.stderr);
+        assert_ne!(result["read"]["io_bytes"], 0, "fio verified nothing");
     }
 }
