@@ -5,7 +5,7 @@ from html import escape
 
 from .jobs import BY_NAME
 from .rounds import Report
-from .table import EMULATED, speed
+from .table import EMULATED, ratio, speed
 
 WIDTH, MARGIN = 760, 16
 BARS_LEFT, LONGEST_BAR, BAR = 215, 270, 13
@@ -31,8 +31,8 @@ def _row(row: Report, top: int) -> Iterator[str]:
         )
         label = f"{speed(row['job'], row[side]['iops'])}, {row[side]['name']}"
         yield _text(BARS_LEFT + length + 6, y + BAR - 3, label, 'font-size="11"')
-    ratio = f"{row['ratio']:.2f}×"
-    yield _text(WIDTH - MARGIN, top + BAR + 4, ratio, 'text-anchor="end" font-weight="bold"')
+    times = f"{ratio(row)}×"
+    yield _text(WIDTH - MARGIN, top + BAR + 4, times, 'text-anchor="end" font-weight="bold"')
 
 
 def render(report: Report) -> str:

@@ -1,5 +1,6 @@
 """A report as Markdown, with its columns aligned for a terminal."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -18,6 +19,11 @@ def speed(job: str, iops: float) -> str:
     return f"{mib / 1024:.2f} GiB/s" if mib >= 1024 else f"{mib:.1f} MiB/s"
 
 
+def ratio(row: Report) -> str:
+    """Rounded down, so that a goal that is just missed never looks met."""
+    return f"{math.floor(row['ratio'] * 100) / 100:.2f}"
+
+
 def _grid(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows)]
     for cells in (rows[0], ["-" * width for width in widths], *rows[1:]):
@@ -34,7 +40,7 @@ def _row(row: Report) -> list[str]:
     return [
         BY_NAME[row["job"]].title,
         *(f"{speed(row['job'], side['iops'])} ±{side['spread'] / 2:.0%}" for side in sides),
-        f"{row['ratio']:.2f}",
+        ratio(row),
         "" if goal is None else f"{goal:g}" + (" missed" if row["ratio"] < goal else ""),
         both("p99_us", 0),
         both("cpu_us_per_io", 1),
