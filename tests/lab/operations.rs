@@ -6,7 +6,7 @@ use farblock_tests::scenarios::operations::{READER, STRANGER, WRITER, serve_with
 use farblock_tests::scenarios::refusals::mount_is_refused;
 use farblock_tests::{MIB, Sandbox, scenarios, wait_until};
 
-scenarios!(Rdma, operations: hosts_prove_who_they_are, volumes_change_without_disturbing_others);
+scenarios!(Rdma, operations: hosts_prove_who_they_are);
 
 /// Writes a new block to the start of `disk`, and finds it in `disk.img`.
 fn write_through(disk: &str) -> String {
@@ -134,19 +134,25 @@ fn we_authenticate_to_nvmet_over_tcp() {
 }
 
 #[test]
-fn linux_sees_a_volume_grow() {
+fn linux_and_a_mount_see_a_volume_grow() {
     let (sandbox, mut log) = (Sandbox::new(), KernelLog::watch());
     let _memory = sandbox.tmpfs("memory", "8M");
-    let target = sandbox.serve(Rdma, "memory/disk.img --size 1M --backend mmap");
+    let target = sandbox.serve(Rdma, "memory/disk.img --size 1M --backend mmap --shared");
     let host = Host::connect(&sandbox, &target.url(), &target.nqn(), "");
     let (disk, controller) = (host.disk(), host.attribute("cntlid"));
+    let mount = sandbox.mount(&target.url(), "");
     sandbox.sh("farblock volume resize disk 2M");
+    wait_until("the file to grow", || {
+        mount.with_file(|file| file.metadata().unwrap().len()) == 2 * MIB
+    });
     wait_until("the disk to grow", || {
         sandbox.sh(&format!("blockdev --getsize64 {disk}")).trim() == (2 * MIB).to_string()
     });
     sandbox.sh(&format!(
         "head -c 2M /dev/urandom >data; dd if=data of={disk} bs=2M oflag=direct; cmp data memory/disk.img"
     ));
+    sandbox.sh(&format!("cmp data {}", mount.file()));
+    assert_eq!(mount.counters().get("reconnects"), 0);
     assert_eq!(host.attribute("cntlid"), controller);
     host.disconnect();
     log.assert_quiet(&[]);

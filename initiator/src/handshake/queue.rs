@@ -147,7 +147,14 @@ impl Wire {
             };
             if let Some(error) = supplicant.failure() {
                 return Err(failed(&error));
-            } else if let Err(status) = answer?.status.ok() {
+            }
+            // nvmet hangs up on a wrong secret, and its explanation may not get out first.
+            let answer = answer.map_err(|error| {
+                (error.kind()).because(format_args!(
+                    "{error}, during authentication as {host}; the secret may be wrong"
+                ))
+            })?;
+            if let Err(status) = answer.status.ok() {
                 return Err(failed(&format_args!("{status}; check the secrets")));
             }
         }
