@@ -16,7 +16,7 @@ use crate::{ConnectError, Monitor, State};
 /// The pause between attempts doubles from the first of these to the second.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// A connection that ends sooner counts as a failed attempt.
+/// A connection that ends sooner, and has moved no data, counts as a failed attempt.
 const STABLE: Duration = Duration::from_secs(1);
 
 enum Phase {
@@ -44,6 +44,8 @@ pub(crate) struct Keeper {
     state: State,
     /// When the present connection was made, or the last one lost.
     since: Instant,
+    /// The reads and writes that had succeeded at the last loss.
+    served: u64,
     /// Where the volume is, once it has been found.
     place: Option<Place>,
     session: SessionId,
@@ -67,6 +69,7 @@ impl Keeper {
             monitor,
             state: State::Connecting,
             since,
+            served: 0,
             place: None,
             session,
             doubt: None,
@@ -192,7 +195,9 @@ impl Keeper {
         if scheduler.interrupt(now, self.wire.plan.options.loss_timeout) {
             self.doubt = Some(doubt);
         }
-        if now - std::mem::replace(&mut self.since, now) >= STABLE {
+        let served = self.monitor.meter.reads.get() + self.monitor.meter.writes.get();
+        let has_served = served > std::mem::replace(&mut self.served, served);
+        if now - std::mem::replace(&mut self.since, now) >= STABLE || has_served {
             self.pause = Duration::ZERO;
         }
         self.enter(State::Reconnecting);
