@@ -42,6 +42,10 @@ pub struct Options {
     pub read_only: bool,
     /// The UUID that the volume must have.
     pub uuid: Option<Uuid>,
+    /// Names this use of the volume. A farblock target first fences every earlier connection with
+    /// the same name, so a restarted program is safe from its own late writes. No two live sessions
+    /// may share one. The default is a random one.
+    pub session_id: Option<Uuid>,
     /// The bytes to keep for [`Buffers`](crate::Buffers). The default is 16 MiB. Over RDMA it
     /// shrinks to fit the locked-memory limit.
     pub buffer_memory: usize,
@@ -65,6 +69,7 @@ impl Default for Options {
             extensions: true,
             read_only: false,
             uuid: None,
+            session_id: None,
             buffer_memory: 16 << 20,
         }
     }

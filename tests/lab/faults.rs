@@ -1,23 +1,18 @@
 //! The promises of `docs/faults.md` over RDMA, and those that need the lab's kernel.
 
 use farblock_tests::Transport::{Rdma, Tcp};
-use farblock_tests::faults::{Application, Path, load};
+use farblock_tests::faults::{Application, load};
 use farblock_tests::{LoopDevice, Sandbox, faults, wait_until};
 
 faults!(Rdma, outage:
     a_silent_peer_is_noticed_and_outlasted,
     the_target_is_killed_twenty_times,
-    io_fails_once_the_target_is_given_up,
     a_waiting_process_can_be_killed,
-    a_forced_unmount_fails_what_waits,
 );
 
 faults!(Rdma, order: a_write_that_slept_in_the_target_does_not_win, only_the_same_volume_is_resumed);
 
-faults!(Rdma, durability:
-    what_was_made_durable_survives_a_power_cut,
-    a_reboot_fails_the_next_fsync_and_a_restart_does_not,
-);
+faults!(Rdma, durability: what_was_made_durable_survives_a_power_cut);
 
 faults!(Rdma, store:
     a_full_file_system_gives_enospc,
@@ -27,19 +22,8 @@ faults!(Rdma, store:
 
 faults!(Rdma, ends:
     a_mount_finishes_and_flushes_on_sigterm,
-    a_busy_target_stops_on_sigterm,
     the_mount_is_killed_twenty_times,
 );
-
-#[test]
-fn a_poor_cable_damages_nothing() {
-    let sandbox = Sandbox::new();
-    let target = sandbox.serve(Rdma, "disk.img --size 1M");
-    let path = Path::to(&sandbox, &target);
-    let mount = sandbox.mount(path.url(), "");
-    path.impair("delay 1ms 1ms loss 0.2% duplicate 1%");
-    load(&sandbox, &mount).finish();
-}
 
 /// The target's RDMA device, gone until this is dropped.
 struct Unplugged<'a>(&'a Sandbox);

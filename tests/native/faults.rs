@@ -8,9 +8,9 @@ use farblock_common::wire::pdu::Pdu;
 use farblock_common::wire::{CommandId, IoCommand, Lba, NamespaceId, Sgl};
 use farblock_tests::Transport::Tcp;
 use farblock_tests::faults::order::{assert_holds, stuck_write};
-use farblock_tests::faults::{BRIEF, Holdings, load};
+use farblock_tests::faults::{BRIEF, Holdings, load, wait_until_deserted};
 use farblock_tests::scenarios::refusals::mount_is_refused;
-use farblock_tests::{Proxy, RawHost, RawQueue, Sandbox, faults, noise, wait_until};
+use farblock_tests::{Mount, Proxy, RawHost, RawQueue, Sandbox, Target, faults, noise};
 
 faults!(Tcp, outage:
     a_silent_peer_is_noticed_and_outlasted,
@@ -35,7 +35,6 @@ faults!(Tcp, store:
 
 faults!(Tcp, ends:
     a_mount_finishes_and_flushes_on_sigterm,
-    a_busy_target_stops_on_sigterm,
     the_mount_is_killed_twenty_times,
 );
 
@@ -52,18 +51,32 @@ fn a_write_that_was_held_up_on_the_way_does_not_win() {
         let mount = sandbox.mount(proxy.url(), &options);
         proxy.hold_existing();
         let mut old = stuck_write(&sandbox, &mount, 1);
-        sandbox.sh(&format!("stat -f {}", mount.dir()));
         proxy.cut_hosts();
         old.wait().succeeded();
-        mount.with_file(|file| file.write_all_at(&noise(2, 4096), 0).unwrap());
-
-        proxy.release();
-        mount.unmount();
-        wait_until("the old connection to end", || {
-            target.status()["connections"] == 0
-        });
-        assert_holds(&sandbox, 2);
+        assert_newer_write_wins(&sandbox, &target, &proxy, mount);
     }
+}
+
+/// The network keeps a write until its mount has been killed and replaced.
+#[test]
+fn a_killed_mounts_last_write_does_not_win() {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(Tcp, "disk.img --size 1M");
+    let proxy = Proxy::start(&target.url());
+    let mut mount = sandbox.mount(proxy.url(), "--keep-alive-tmo 3600");
+    proxy.hold_existing();
+    let _old = stuck_write(&sandbox, &mount, 1);
+    mount.restart();
+    assert_newer_write_wins(&sandbox, &target, &proxy, mount);
+}
+
+#[track_caller]
+fn assert_newer_write_wins(sandbox: &Sandbox, target: &Target, proxy: &Proxy, mount: Mount) {
+    mount.with_file(|file| file.write_all_at(&noise(2, 4096), 0).unwrap());
+    proxy.release();
+    mount.unmount();
+    wait_until_deserted(target);
+    assert_holds(sandbox, 2);
 }
 
 #[test]

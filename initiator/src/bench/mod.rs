@@ -87,7 +87,7 @@ struct Tally {
 pub fn run(url: &Url, options: &Options, load: &Load) -> Result<Report, BenchError> {
     let mut options = options.clone();
     options.read_only |= load.read_percent >= 100;
-    options.buffer_memory = load.memory();
+    (options.buffer_memory, options.session_id) = (load.memory(), None);
     let (start, failed) = (Barrier::new(load.jobs.get()), AtomicBool::new(false));
     let work = |index| {
         let job = Job::prepare(url, &options, load, index);

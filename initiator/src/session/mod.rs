@@ -67,7 +67,8 @@ impl Session {
         system::patiently(options, || {
             let plan = Plan::new(url, options)?;
             let (ring, network) = system::open()?;
-            let mut session = Self::start(ring, network, plan, system::random())?;
+            let id = options.session_id.unwrap_or_else(system::random);
+            let mut session = Self::start(ring, network, plan, id)?;
             while session.state() == State::Connecting {
                 session.wait(None);
             }

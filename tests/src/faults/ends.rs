@@ -15,8 +15,6 @@ pub fn a_mount_finishes_and_flushes_on_sigterm(transport: Transport) {
     let (sandbox, target, mut mount) = pair(transport, "--keep-alive-tmo 3600");
     target.freeze();
     let mut dd = stuck_write(&sandbox, &mount, 1);
-    // Once it has answered this, the mount has read the write too.
-    sandbox.sh(&format!("stat -f {}", mount.dir()));
     mount.signal(Signal::TERM);
     mount.wait_for_log("finishing");
     target.thaw();
@@ -39,16 +37,6 @@ pub fn a_mount_finishes_and_flushes_on_sigterm(transport: Transport) {
         "{outcome:?}"
     );
     assert!(!sandbox.is_mounted(mount.dir()));
-}
-
-/// A busy target takes SIGTERM well, and its host goes on with the next one.
-pub fn a_busy_target_stops_on_sigterm(transport: Transport) {
-    let (sandbox, mut target, mount) = pair(transport, "");
-    let fio = load(&sandbox, &mount);
-    target.stop();
-    target.restart();
-    fio.finish();
-    mount.unmount();
 }
 
 /// Kills a mount under several writers. Returns each one's offset and last acknowledged round.

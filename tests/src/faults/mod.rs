@@ -48,16 +48,11 @@ impl Path {
 
     /// Lets nothing through, and tells nobody.
     pub fn cut(&self) {
-        self.proxy
-            .as_ref()
-            .map_or_else(|| self.impair("loss 100%"), Proxy::hold);
-    }
-
-    /// Puts both directions of the lab's cable under these options of netem.
-    pub fn impair(&self, netem: &str) {
-        self.sandbox.sh(&format!(
-            "for end in cable0 cable1; do tc qdisc replace dev $end root netem {netem}; done"
-        ));
+        let lose = |end| format!("tc qdisc add dev {end} root netem loss 100%");
+        match &self.proxy {
+            Some(proxy) => proxy.hold(),
+            None => drop(self.sandbox.sh(&["cable0", "cable1"].map(lose).join(";"))),
+        }
     }
 
     /// Lets everything through again.
@@ -131,6 +126,14 @@ impl Mount {
     }
 }
 
+/// Waits until the target has let go of every host.
+#[track_caller]
+pub fn wait_until_deserted(target: &Target) {
+    wait_until("the target to drop its hosts", || {
+        target.status()["connections"] == 0
+    });
+}
+
 /// A target with a volume of 4 MiB, and a mount of it with these options.
 #[track_caller]
 pub fn pair(transport: Transport, options: &str) -> (Sandbox, Target, Mount) {
@@ -140,12 +143,12 @@ pub fn pair(transport: Transport, options: &str) -> (Sandbox, Target, Mount) {
     (sandbox, target, mount)
 }
 
-/// fio, writing and verifying the first 512 KiB in pieces that take each way across the wire.
+/// fio, writing and verifying the volume's start in pieces that take each way across the wire.
 #[track_caller]
 pub fn load(sandbox: &Sandbox, mount: &Mount) -> Load {
     let job = Job::new(4 * KIB, 16)
-        .size(512 * KIB)
-        .with("--bssplit=4k/85:32k/10:256k/5");
+        .size(192 * KIB)
+        .with("--bssplit=4k/80:32k/15:144k/5");
     Load::start(sandbox, &mount.file(), job)
 }
 

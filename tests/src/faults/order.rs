@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
 
-use super::{BRIEF, pair, start_of, stuck_dd};
+use super::{BRIEF, pair, start_of, stuck_dd, wait_until_deserted};
 use crate::scenarios::refusals::mount_is_refused;
 use crate::{KIB, Mount, Process, Sandbox, Transport, assert_same, noise, wait_until};
 
@@ -13,10 +13,13 @@ const BLOCK: u64 = 4 * KIB;
 #[track_caller]
 pub fn stuck_write(sandbox: &Sandbox, mount: &Mount, seed: u64) -> Process {
     fs::write(sandbox.path(format!("data{seed}")), noise(seed, BLOCK)).unwrap();
-    stuck_dd(
+    let dd = stuck_dd(
         sandbox,
         &format!("if=data{seed} of={} bs={BLOCK}", mount.file()),
-    )
+    );
+    // Once it has answered this, the mount has taken the write too.
+    sandbox.sh(&format!("stat -f {}", mount.dir()));
+    dd
 }
 
 /// Asserts that the image's first block is `noise(seed)`.
@@ -37,9 +40,7 @@ pub fn a_write_that_slept_in_the_target_does_not_win(transport: Transport) {
         target.thaw();
         newer.wait().succeeded();
         mount.unmount();
-        wait_until("the old connection to end", || {
-            target.status()["connections"] == 0
-        });
+        wait_until_deserted(&target);
         assert_holds(&sandbox, 2);
     }
 }

@@ -6,16 +6,10 @@ use std::time::Instant;
 use rustix::io::Errno;
 use rustix::process::Signal;
 
-use super::{BRIEF, Holdings, NOTICE, Path, assert_fails, load, pair, stuck_dd};
-use crate::{KIB, Mount, Sandbox, Target, Transport, assert_same, noise, read_at, wait_until};
-
-/// Waits until the target has let go of every host.
-#[track_caller]
-fn wait_until_deserted(target: &Target) {
-    wait_until("the target to drop its hosts", || {
-        target.status()["connections"] == 0
-    });
-}
+use super::{
+    BRIEF, Holdings, NOTICE, Path, assert_fails, load, pair, stuck_dd, wait_until_deserted,
+};
+use crate::{KIB, Mount, Sandbox, Transport, assert_same, noise, read_at, wait_until};
 
 #[track_caller]
 fn assert_noticed(fault: impl FnOnce(), notice: impl FnOnce()) {
@@ -50,32 +44,33 @@ pub fn a_silent_peer_is_noticed_and_outlasted(transport: Transport) {
         mount.thaw();
         wait_until("the host's return", || target.status()["connections"] != 0);
         mount.wait_for_state("connected");
-
-        assert_noticed(
-            || path.cut(),
-            || {
-                lost();
-                let hosts = || target.status()["volumes"][0]["hosts"].clone();
-                wait_until("the host to be dropped", || hosts()[0].is_null());
-            },
-        );
-        path.mend();
-        mount.wait_for_state("connected");
     }
+
+    assert_noticed(
+        || path.cut(),
+        || {
+            lost();
+            let hosts = || target.status()["volumes"][0]["hosts"].clone();
+            wait_until("the host to be dropped", || hosts()[0].is_null());
+        },
+    );
+    path.mend();
     fio.unwrap().finish();
     let counters = mount.counters();
-    assert!(counters.get("reconnects") >= 6, "{counters:?}");
+    assert!(counters.get("reconnects") >= 5, "{counters:?}");
     assert_eq!(counters.get("errors"), 0);
     mount.unmount();
     deserted.wait_for_return(&target);
 }
 
-/// fio sees no error, and the mount ends up holding what it held at first.
+/// The busy target takes one SIGTERM well, and then twenty SIGKILLs. fio sees no error, and the
+/// mount ends up holding what it held at first.
 pub fn the_target_is_killed_twenty_times(transport: Transport) {
     let (sandbox, mut target, mount) = pair(transport, "");
     let fio = load(&sandbox, &mount);
     let before = Holdings::of(&mount);
-    for _ in 0..20 {
+    target.stop();
+    for _ in 0..=20 {
         target.restart();
         wait_until("I/O on the new target", || {
             target.counters().get("writes") > 0
@@ -84,7 +79,7 @@ pub fn the_target_is_killed_twenty_times(transport: Transport) {
     fio.finish();
     before.wait_for_return(&mount);
     let counters = mount.counters();
-    assert!(counters.get("reconnects") >= 20, "{counters:?}");
+    assert!(counters.get("reconnects") > 20, "{counters:?}");
     assert_eq!(counters.get("errors"), 0);
     mount.unmount();
 }

@@ -75,6 +75,7 @@ pub fn a_stalled_volume_delays_nothing_else(transport: Transport) {
     let _store = sandbox.ext4("store", "32M");
     let target = sandbox.serve(transport, "store/slow.img disk.img --size 16M --threads 1");
     let [slow, fast] = ["/slow", "/disk"].map(|name| sandbox.mount(&target.url_with(name), BRIEF));
+    let fio = load(&sandbox, &fast);
     sandbox.sh("fsfreeze --freeze store");
     let frozen = Frozen(&sandbox, "store");
     let mut writer = sandbox.spawn(&format!(
@@ -86,13 +87,13 @@ pub fn a_stalled_volume_delays_nothing_else(transport: Transport) {
         target.status()["buffers_in_use"].as_u64() >= Some(256 * KIB)
     });
 
-    let (fio, start) = (load(&sandbox, &fast), Instant::now());
+    let start = Instant::now();
     while start.elapsed() < Duration::from_secs(3) {
         fio.wait_for_progress();
     }
-    fio.finish();
     assert_eq!(slow.counters().get("writes"), 0);
     drop(frozen);
+    fio.finish();
     writer.wait().succeeded();
     for mount in [slow, fast] {
         assert_eq!(mount.counters().get("reconnects"), 0);

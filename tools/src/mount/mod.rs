@@ -6,13 +6,14 @@ mod settings;
 pub mod status;
 pub mod unmount;
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use farblock_initiator::fuse::{self, Control, MountError};
-use farblock_initiator::{ConnectError, Monitor, Session, Url};
+use farblock_initiator::{ConnectError, Monitor, Session, Url, Uuid};
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -90,9 +91,10 @@ impl Mount {
         if !self.foreground && !daemon::is_this_process() {
             return daemon::spawn();
         }
-        let options = self.settings.for_session()?;
+        let mut options = self.settings.for_session()?;
         let directory = control::mount_point(&self.directory)
             .context(format_args!("cannot mount on {}", self.directory.display()))?;
+        options.session_id = session_id(&directory);
         wait_for_predecessor(&directory)?;
         fuse::check_mount_point(&directory)?;
         Session::connect(&self.url.url, &options)
@@ -127,6 +129,17 @@ impl Mount {
             Err(error) => Err(Failure::new(error)),
         }
     }
+}
+
+/// The same for each mount on one directory, so that it fences the writes of one that was killed.
+fn session_id(directory: &Path) -> Option<Uuid> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let mounts = fs::read_link("/proc/self/ns/mnt").ok()?;
+    let place = format!(
+        "{boot} {mounts:?} {:?} {directory:?}",
+        rustix::process::geteuid()
+    );
+    Some(Uuid::new_v5(&Uuid::NAMESPACE_URL, place.as_bytes()))
 }
 
 /// Plain `umount` returns before the mount's process has left.
