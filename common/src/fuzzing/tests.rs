@@ -44,7 +44,7 @@ fn data() -> Vec<Vec<u8>> {
     vec![
         entry.as_bytes().into(),
         namespace.as_bytes().into(),
-        b"\x034420\0192.0.2.1\0nqn.2026-12.com.example:disk".into(),
+        b"\x034420\x00192.0.2.1\0nqn.2026-12.com.example:disk".into(),
         b"nqn.2026-12.com.example:disk".into(),
         b"\x01\x08\0\0an eui64\x04\x01\0\0\x02".into(),
     ]
