@@ -2,12 +2,15 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 
 use rustix::process::Signal;
 
 use super::order::{assert_holds, stuck_write};
-use super::{Application, Holdings, load, pair};
+use super::{Application, Holdings, pair};
+use crate::fio::{Job, Load};
 use crate::{KIB, Mount, Sandbox, Transport, assert_same, noise, read_at, wait_until, within};
 
 /// SIGTERM lets a write that is under way finish, and flushes it. A second gives up.
@@ -41,22 +44,25 @@ pub fn a_mount_finishes_and_flushes_on_sigterm(transport: Transport) {
 
 /// Kills a mount under several writers. Returns each one's offset and last acknowledged round.
 fn kill_under_writers(mount: &mut Mount, first_round: u64) -> Vec<(u64, u64)> {
-    let before = mount.counters();
+    let written = Arc::new(AtomicU64::new(0));
     let writers: Vec<_> = (0..8)
         .map(|writer| {
             let (file, offset) = (
                 File::options().write(true).open(mount.path()).unwrap(),
                 writer * SHARE,
             );
+            let written = Arc::clone(&written);
             thread::spawn(move || {
+                let count = |_: &u64| _ = written.fetch_add(1, Relaxed);
                 let write = |round: &u64| file.write_all_at(&noise(*round, SHARE), offset).is_ok();
-                (offset, (first_round..).take_while(write).last())
+                (
+                    offset,
+                    (first_round..).take_while(write).inspect(count).last(),
+                )
             })
         })
         .collect();
-    wait_until("writes", || {
-        mount.counters().since(&before).get("writes") >= 16
-    });
+    wait_until("writes", || written.load(Relaxed) >= 16);
     mount.kill();
     let join = |writer: thread::JoinHandle<_>| within("a writer", || writer.join().unwrap());
     writers
@@ -75,7 +81,9 @@ pub fn the_mount_is_killed_twenty_times(transport: Transport) {
     let target = sandbox.serve(transport, "disk.img other.img --size 1M");
     let [mut mount, bystander] =
         ["/disk", "/other"].map(|name| sandbox.mount(&target.url_with(name), ""));
-    let fio = load(&sandbox, &bystander);
+    // A gentle load leaves the lab's processors to the restarts.
+    let gentle = Job::new(4 * KIB, 1).size(64 * KIB).with("--thinktime=5ms");
+    let fio = Load::start(&sandbox, &bystander.file(), gentle);
     let (before, connections) = (
         Holdings::of(&target),
         target.status()["connections"].clone(),
