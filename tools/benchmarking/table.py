@@ -13,6 +13,8 @@ EMULATED = "emulated: only the ratio means anything"
 def speed(job: str, iops: float) -> str:
     """IOPS for small I/O, and bandwidth for large."""
     kib = BY_NAME[job].kib
+    if kib == 4 and iops < 10_000:
+        return f"{iops:.0f} IOPS"
     if kib == 4:
         return f"{iops / 1000:.{1 if iops < 100_000 else 0}f}k IOPS"
     mib = iops * kib / 1024
