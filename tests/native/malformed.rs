@@ -1,13 +1,16 @@
 //! A bad command gets an error status, a bad PDU ends its connection, and the target goes on.
 
+use farblock_common::nqn::Nqn;
 use farblock_common::wire::pdu::{Digests, Pdu, TransferTag, field};
 use farblock_common::wire::{
-    AdminCommand, Cns, CommandId, ControllerId, DsmRange, FabricsCommand, FeatureId, FeatureSelect,
-    IoCommand, Lba, LogId, NamespaceId, Property, QueueId, Sgl, Sqe, Status,
+    AdminCommand, Cns, CommandId, Connect, ConnectData, ControllerId, DsmRange, FabricsCommand,
+    FeatureId, FeatureSelect, IoCommand, Lba, LogId, NamespaceId, Property, QueueId, Sgl, Sqe,
+    Status,
 };
 use farblock_tests::Transport::Tcp;
 use farblock_tests::fio::{Job, Load};
 use farblock_tests::{KIB, RawHost, RawQueue, Sandbox, assert_same, noise};
+use uuid::Uuid;
 use zerocopy::IntoBytes;
 
 /// The blocks in a volume of 1 MiB.
@@ -261,6 +264,31 @@ fn bad_connects_are_refused() {
             .is_success()
     );
     assert_eq!(host.write(0, &[1; 512]), Status::SUCCESS);
+}
+
+/// SPDK's tools connect so.
+#[test]
+fn a_host_without_a_name_goes_by_its_id() {
+    let sandbox = Sandbox::new();
+    let name = Nqn::for_uuid(Uuid::max());
+    let target = sandbox.serve(Tcp, &format!("disk.img --size 1M --allow-host {name}"));
+    let subsystem = Nqn::new(&target.nqn()).unwrap();
+    let connect = FabricsCommand::Connect(Connect {
+        queue: QueueId::ADMIN,
+        sq_size: 31,
+        disable_flow_control: false,
+        keep_alive_ms: 0,
+    });
+    for (id, expected) in [
+        (Uuid::max(), Status::SUCCESS),
+        (Uuid::nil(), Status::CONNECT_INVALID_HOST),
+    ] {
+        let mut data = ConnectData::new(id, ControllerId::DYNAMIC, &subsystem, &name);
+        data.host.0.fill(0);
+        let sqe = in_capsule(connect.encode(), connect.data_length());
+        let status = RawQueue::open(target.address()).status_of(sqe, data.as_bytes());
+        assert_eq!(status, expected);
+    }
 }
 
 /// Byte strings that no connected I/O queue may take.

@@ -125,10 +125,15 @@ impl RawRdmaHost {
             head: Message::new(sqe.as_bytes()),
             body: None,
         });
-        station.post_receives(Some(line), 1, size_of::<Cqe>());
-        station.run(line, chain).unwrap();
-        let cqe = Cqe::read_from_bytes(&station.received(line).0).unwrap();
+        let cqe = self.exchange(line, chain);
         (cqe, buffer.map(|span| span.to_vec()).unwrap_or_default())
+    }
+
+    #[track_caller]
+    fn exchange(&mut self, line: Line, chain: Vec<Work>) -> Cqe {
+        self.station.post_receives(Some(line), 1, size_of::<Cqe>());
+        self.station.run(line, chain).unwrap();
+        Cqe::read_from_bytes(&self.station.received(line).0).unwrap()
     }
 
     /// Ends the admin queue, and with it the controller.
@@ -147,7 +152,14 @@ impl RawRdmaHost {
             disable_flow_control: false,
             keep_alive_ms: 0,
         });
-        let (cqe, _) = self.execute(line, connect.encode(), data.as_bytes());
+        // In the capsule even on the admin queue, as SPDK's host sends it when it reconnects.
+        let (mut sqe, length) = (connect.encode(), connect.data_length());
+        sqe.set_sgl(Sgl::InCapsule { offset: 0, length });
+        let send = Work::Send {
+            head: Message::new(sqe.as_bytes()),
+            body: Some(self.station.buffer(data.as_bytes())),
+        };
+        let cqe = self.exchange(line, vec![send]);
         cqe.status().ok().unwrap();
         cqe
     }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use farblock_common::auth::{Authenticator, Outcome};
+use farblock_common::nqn::{Nqn, NqnError};
 use farblock_common::wire::extensions::Extensions;
 use farblock_common::wire::{
     Cap, Cc, Connect, ConnectData, Connected, ControllerId, Csts, FabricsCommand, InvalidParameter,
@@ -109,9 +110,14 @@ impl Queue {
         now: Instant,
     ) -> Result<Session, Refusal> {
         let invalid = Refusal::Invalid;
+        let host = match data.host.nqn() {
+            // SPDK's tools send none unless they are given one.
+            Err(NqnError::Empty) => Nqn::for_uuid(data.host_id()),
+            named => named.map_err(|_| invalid(InvalidParameter::HOST))?,
+        };
         let claimant = Claimant {
             peer: self.seat.peer,
-            host: (data.host.nqn()).map_err(|_| invalid(InvalidParameter::HOST))?,
+            host,
             host_id: data.host_id(),
             subsystem: (data.subsystem.nqn()).map_err(|_| Refusal::UnknownSubsystem)?,
         };

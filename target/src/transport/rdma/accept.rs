@@ -73,8 +73,10 @@ impl Rdma {
             // Keep-alives must not wait behind other hosts' I/O.
             let is_admin = request.queue.is_admin();
             let entries = u32::from(request.sq_size) + 1;
+            // Of admin commands, only the first has data in its capsule: SPDK's Connect.
+            let with_data = if is_admin { 1 } else { entries };
             let own = (is_admin || cx.adapters[adapter].shared.is_none())
-                .then(|| Receives::new(&*device, entries, !is_admin));
+                .then(|| Receives::new(&*device, entries, with_data));
             Ok((entries, terms, adapter, own.transpose()?))
         };
         let (entries, terms, key, own) = match prepare() {

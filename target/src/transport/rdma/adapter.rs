@@ -40,7 +40,7 @@ impl Adapter {
         now: Instant,
     ) -> rdma::Result<Self> {
         let entries = shared_receives.min(device.limits().shared_receives);
-        let shared = (entries > 0).then(|| Receives::new(&*device, entries, true));
+        let shared = (entries > 0).then(|| Receives::new(&*device, entries, entries));
         let mut adapter = Self {
             shared: shared.transpose()?,
             pool: device.register(pool.region(), Access::empty())?,

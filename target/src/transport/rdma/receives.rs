@@ -17,13 +17,13 @@ pub(super) const IN_CAPSULE: usize = PAGE;
 pub(super) struct Receives {
     /// Those that wait to be posted.
     idle: Vec<Receive>,
-    pages: Option<Pool>,
-    _registrations: Vec<Registration>,
+    pages: Pool,
+    _registrations: [Registration; 2],
 }
 
 impl Receives {
-    /// `count` receives. Those of an admin queue have no room for data, as on Linux's target.
-    pub(super) fn new(device: &dyn Device, count: u32, with_data: bool) -> rdma::Result<Self> {
+    /// `count` receives, of which the first `with_data` have room for in-capsule data.
+    pub(super) fn new(device: &dyn Device, count: u32, with_data: u32) -> rdma::Result<Self> {
         let no_memory = |cause| rdma::Error {
             call: "mmap",
             cause,
@@ -31,19 +31,19 @@ impl Receives {
         let count = count as usize;
         let region = Region::anonymous(count * Sqe::SIZE).map_err(no_memory)?;
         let heads = device.register(&region, Access::empty())?;
-        let pages = with_data.then(|| Pool::new(2 * count * IN_CAPSULE));
-        let pages = pages.transpose().map_err(no_memory)?;
-        let bodies = (pages.as_ref()).map(|pages| device.register(pages.region(), Access::empty()));
-        let bodies = bodies.transpose()?;
-        let receive = |index: usize| Receive {
-            head: heads.local(region.span(index * Sqe::SIZE..(index + 1) * Sqe::SIZE)),
-            body: (pages.as_ref().zip(bodies.as_ref()))
-                .and_then(|(pages, bodies)| Some(bodies.local(pages.take(IN_CAPSULE)?.into()))),
+        let pages = Pool::new(2 * with_data as usize * IN_CAPSULE).map_err(no_memory)?;
+        let bodies = device.register(pages.region(), Access::empty())?;
+        let receive = |index: usize| {
+            let page = (index < with_data as usize).then(|| pages.take(IN_CAPSULE));
+            Receive {
+                head: heads.local(region.span(index * Sqe::SIZE..(index + 1) * Sqe::SIZE)),
+                body: page.flatten().map(|page| bodies.local(page.into())),
+            }
         };
         Ok(Self {
             idle: (0..count).map(receive).collect(),
             pages,
-            _registrations: [heads].into_iter().chain(bodies).collect(),
+            _registrations: [heads, bodies],
         })
     }
 
@@ -60,7 +60,7 @@ impl Receives {
         let capsule = match (len.checked_sub(Sqe::SIZE), &mut receive.body) {
             (Some(0), _) => Some((command, None)),
             (Some(len @ ..=IN_CAPSULE), Some(body)) => {
-                let data = match self.pages.as_ref().and_then(|pages| pages.take(IN_CAPSULE)) {
+                let data = match self.pages.take(IN_CAPSULE) {
                     Some(spare) => Some(mem::replace(&mut body.span, spare.into()).slice(0..len)),
                     None => copy(body.span.slice(0..len)),
                 };
