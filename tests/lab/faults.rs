@@ -2,7 +2,7 @@
 
 use farblock_tests::Transport::{Rdma, Tcp};
 use farblock_tests::faults::{Application, load};
-use farblock_tests::{LoopDevice, Sandbox, faults, wait_until};
+use farblock_tests::{LoopDevice, Sandbox, Target, faults, wait_until};
 
 faults!(Rdma, outage:
     a_silent_peer_is_noticed_and_outlasted,
@@ -25,29 +25,53 @@ faults!(Rdma, ends:
     the_mount_is_killed_twenty_times,
 );
 
-/// The target's RDMA device, gone until this is dropped.
-struct Unplugged<'a>(&'a Sandbox);
+/// An RDMA device of a test's own. Soft-RoCE removes none that a process has open, and other tests
+/// leave the lab's two open in this one.
+struct Plug<'a>(&'a Sandbox);
 
-impl Drop for Unplugged<'_> {
-    fn drop(&mut self) {
-        self.0.clean_up("rdma link add rxe0 type rxe netdev cable0");
+impl<'a> Plug<'a> {
+    const ADDRESS: &'static str = "203.0.113.1";
+
+    fn new(sandbox: &'a Sandbox) -> Self {
+        sandbox.sh(&format!(
+            "ip link add plug0 mtu 9000 type veth peer name plug1; ip link set plug1 up
+             ip link set plug0 up; ip address add {}/24 dev plug0",
+            Self::ADDRESS
+        ));
+        let plug = Self(sandbox);
+        plug.insert();
+        plug
+    }
+
+    fn insert(&self) {
+        self.0.sh("rdma link add plug type rxe netdev plug0");
+    }
+
+    fn pull(&self) {
+        self.0.sh("rdma link delete plug");
     }
 }
 
+impl Drop for Plug<'_> {
+    fn drop(&mut self) {
+        self.0.clean_up("ip link delete plug0");
+    }
+}
+
+/// The device goes from under the target and one mount alike.
 #[test]
 fn tcp_goes_on_while_a_device_is_away() {
     let sandbox = Sandbox::new();
-    let target = sandbox.serve(
-        Rdma,
-        &format!("disk.img other.img --size 1M {}", Tcp.listen()),
-    );
+    let plug = Plug::new(&sandbox);
+    let listen = format!("--listen rdma://{}:0 {}", Plug::ADDRESS, Tcp.listen());
+    let volumes = "disk.img other.img --size 1M --allow-any-host";
+    let target = Target::start(&sandbox, &format!("{volumes} {listen}"));
     let url = |scheme, volume| target.url_with(scheme).replace("/disk", volume);
     let mounts =
         [url("rdma://", "/disk"), url("tcp://", "/other")].map(|url| sandbox.mount(&url, ""));
     let [over_rdma, over_tcp] = mounts.each_ref().map(|mount| load(&sandbox, mount));
 
-    let unplugged = Unplugged(&sandbox);
-    sandbox.sh("rdma link delete rxe0");
+    plug.pull();
     mounts[0].wait_for_state("reconnecting");
     wait_until("the listener to be shown as down", || {
         target.status()["listeners"]
@@ -55,7 +79,7 @@ fn tcp_goes_on_while_a_device_is_away() {
             .contains(r#""listening":false"#)
     });
     over_tcp.wait_for_progress();
-    drop(unplugged);
+    plug.insert();
 
     over_rdma.finish();
     over_tcp.finish();
