@@ -3,6 +3,8 @@
 use std::fmt::{self, Display, Write as _};
 use std::io::{self, ErrorKind, Write as _};
 
+use farblock_common::counters::{Counters, Histogram};
+use farblock_common::units::{format_duration, format_size};
 use serde::Serialize;
 
 use crate::failure::{Context, Outcome};
@@ -34,6 +36,31 @@ pub fn list(items: impl Iterator<Item = impl Display>) -> String {
     items
         .reduce(|list, item| format!("{list}, {item}"))
         .unwrap_or_else(|| "none".into())
+}
+
+/// The rows of a status that tell of the work done.
+pub fn work(counters: &Counters, latency: &Histogram) -> [(&'static str, String); 6] {
+    let moved = |count, bytes| format!("{count}, {}", format_size(bytes));
+    let under = |percent| {
+        latency
+            .percentile(percent)
+            .map_or("-".into(), format_duration)
+    };
+    let (errors, damaged) = (counters.errors, counters.checksum_errors);
+    [
+        ("  reads", moved(counters.reads, counters.bytes_read)),
+        ("  writes", moved(counters.writes, counters.bytes_written)),
+        ("  flushes", counters.flushes.to_string()),
+        (
+            "  latency",
+            format!("p50 under {}, p99 under {}", under(50), under(99)),
+        ),
+        (
+            "  errors",
+            format!("{errors}, and {damaged} damaged payloads"),
+        ),
+        ("  reconnects", counters.reconnects.to_string()),
+    ]
 }
 
 /// Lays rows out in left-aligned columns. Cells are made inert.

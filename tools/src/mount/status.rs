@@ -34,21 +34,12 @@ pub fn of(socket: &Path) -> Outcome<MountStatus> {
 
 /// The status as text.
 pub fn render(mount: &MountStatus) -> String {
-    let Status {
-        counters, latency, ..
-    } = &mount.session;
     let session = &mount.session;
     let state = match (session.state, &session.last_error) {
         (state, Some(error)) if state != State::Connected => format!("{state}: {error}"),
         (state, _) => state.to_string(),
     };
     let uptime = format_duration(Duration::from_secs(mount.uptime_s));
-    let under = |percent| {
-        latency
-            .percentile(percent)
-            .map_or("-".into(), format_duration)
-    };
-    let moved = |count, bytes| format!("{count}, {}", format_size(bytes));
     let head = [
         (
             "mount",
@@ -63,29 +54,15 @@ pub fn render(mount: &MountStatus) -> String {
         .namespaces
         .iter()
         .map(|namespace| ("  file", file(namespace)));
-    let work = [
+    let paths = [
         (
             "  queues",
             format!("{} of {} entries", session.io_queues, session.queue_size),
         ),
         ("  extensions", output::list(session.paths.names())),
-        ("  reads", moved(counters.reads, counters.bytes_read)),
-        ("  writes", moved(counters.writes, counters.bytes_written)),
-        ("  flushes", counters.flushes.to_string()),
-        (
-            "  latency",
-            format!("p50 under {}, p99 under {}", under(50), under(99)),
-        ),
-        (
-            "  errors",
-            format!(
-                "{}, and {} damaged payloads",
-                counters.errors, counters.checksum_errors
-            ),
-        ),
-        ("  reconnects", counters.reconnects.to_string()),
     ];
-    let rows = head.into_iter().chain(files).chain(work);
+    let work = output::work(&session.counters, &session.latency);
+    let rows = head.into_iter().chain(files).chain(paths).chain(work);
     output::table(rows.map(|(name, value)| [name.into(), value]))
 }
 

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use farblock_common::counters::Counters;
 use farblock_common::units::{format_duration, format_size};
 use farblock_target::{HostStatus, Tally, Trouble, VolumeStatus};
 
@@ -49,42 +48,19 @@ fn seconds(seconds: f64) -> Duration {
 }
 
 fn volume(now: &VolumeStatus, before: &VolumeStatus, interval: Duration) -> Vec<Row> {
-    let (name, counters) = (&now.name, &now.work.counters);
+    let name = &now.name;
     let mut rows = vec![("volume", format!("{name}: {}", announce::summary(now)))];
     rows.extend(
         now.trouble
             .map(|trouble| ("  TROUBLE", advice(trouble, name))),
     );
-    let moved = |count, bytes| format!("{count}, {}", format_size(bytes));
-    let under = |percent| {
-        now.work
-            .latency
-            .percentile(percent)
-            .map_or("-".into(), format_duration)
-    };
-    let Counters {
-        errors,
-        checksum_errors,
-        ..
-    } = counters;
     rows.extend([
         ("  image", now.path.display().to_string()),
         ("  nqn", now.nqn.to_string()),
         ("  uuid", now.uuid.to_string()),
         ("  now", rate(&now.work, &before.work, interval)),
-        ("  reads", moved(counters.reads, counters.bytes_read)),
-        ("  writes", moved(counters.writes, counters.bytes_written)),
-        ("  flushes", counters.flushes.to_string()),
-        (
-            "  latency",
-            format!("p50 under {}, p99 under {}", under(50), under(99)),
-        ),
-        (
-            "  errors",
-            format!("{errors}, and {checksum_errors} damaged payloads"),
-        ),
-        ("  reconnects", counters.reconnects.to_string()),
     ]);
+    rows.extend(output::work(&now.work.counters, &now.work.latency));
     for connected in &now.hosts {
         let earlier = before
             .hosts
