@@ -34,6 +34,11 @@ impl Path {
     pub fn to(sandbox: &Sandbox, target: &Target) -> Self {
         let url = target.url();
         let proxy = url.starts_with("tcp").then(|| Proxy::start(&url));
+        if proxy.is_none() {
+            // Now, while the cable is quiet: adding or deleting a discipline fails the sends of that
+            // moment, and Soft-RoCE may then lose its connection manager's queue pair for good.
+            sandbox.sh(&on_both_ends("add", "netem"));
+        }
         Self {
             sandbox: sandbox.clone(),
             url: proxy.as_ref().map_or(url, |proxy| proxy.url().to_owned()),
@@ -48,26 +53,34 @@ impl Path {
 
     /// Lets nothing through, and tells nobody.
     pub fn cut(&self) {
-        let lose = |end| format!("tc qdisc add dev {end} root netem loss 100%");
         match &self.proxy {
             Some(proxy) => proxy.hold(),
-            None => drop(self.sandbox.sh(&["cable0", "cable1"].map(lose).join(";"))),
+            None => drop(self.sandbox.sh(&on_both_ends("change", "netem loss 100%"))),
         }
     }
 
     /// Lets everything through again.
     pub fn mend(&self) {
-        let plain = "tc qdisc delete dev cable0 root; tc qdisc delete dev cable1 root";
-        self.proxy
-            .as_ref()
-            .map_or_else(|| self.sandbox.clean_up(plain), Proxy::release);
+        match &self.proxy {
+            Some(proxy) => proxy.release(),
+            None => drop(self.sandbox.sh(&on_both_ends("change", "netem loss 0%"))),
+        }
     }
 }
 
 impl Drop for Path {
     fn drop(&mut self) {
-        self.mend();
+        match &self.proxy {
+            Some(proxy) => proxy.release(),
+            None => self.sandbox.clean_up(&on_both_ends("delete", "")),
+        }
     }
+}
+
+/// The command that does something to the queueing discipline at each end of the lab's cable.
+fn on_both_ends(verb: &str, discipline: &str) -> String {
+    let command = |end| format!("tc qdisc {verb} dev {end} root {discipline}");
+    ["cable0", "cable1"].map(command).join(";")
 }
 
 /// What a process holds.
