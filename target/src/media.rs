@@ -5,6 +5,10 @@ use farblock_common::port::Descriptor;
 use farblock_common::wire::BlockSize;
 use uuid::Uuid;
 
+/// The most of a file in memory that one call allocates or erases. It holds the file's lock, and an
+/// I/O thread that writes meanwhile waits for that with all its queues.
+pub(crate) const MEMORY_STEP: u64 = 32 << 20;
+
 /// An open image. Its bytes move through a ring or through its mapping, never through this.
 pub trait Media: Send + Sync {
     /// What does not change while it is open.

@@ -1,12 +1,14 @@
 //! The `uring` backend: files and block devices, through the thread's ring.
 
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use farblock_common::memory::{Region, Span};
 use farblock_common::port::{Erase, Op};
 
 use super::{Progress, Store, Task, Tools};
+use crate::media::MEMORY_STEP;
 
 /// The most zeros in one write.
 const ZEROS: usize = 1 << 20;
@@ -39,7 +41,7 @@ pub(super) fn advance(
         } if !range.is_empty() => match way(*how, *refusals) {
             Some(how) => Op::Erase {
                 file,
-                range: range.clone(),
+                range: range.start..end_of_step(store, range),
                 how,
             },
             None => Op::Write {
@@ -66,7 +68,7 @@ fn account(store: &Store, task: &mut Task, result: io::Result<usize>) -> io::Res
             },
             result,
         ) if way(*how, *refusals).is_some() => match result {
-            Ok(_) => range.start = range.end,
+            Ok(_) => range.start = end_of_step(store, range),
             Err(error) if error.kind() == ErrorKind::Unsupported => *refusals += 1,
             Err(error) => return Err(error),
         },
@@ -87,6 +89,18 @@ fn account(store: &Store, task: &mut Task, result: io::Result<usize>) -> io::Res
         (Task::Sync(_), _) => unreachable!("syncs are the same on every backend"),
     }
     Ok(())
+}
+
+/// How far one call erases.
+fn end_of_step(store: &Store, range: &Range<u64>) -> u64 {
+    if store.volume.facts.in_memory {
+        // A page that a step covers in part would be zeroed, and not freed.
+        range
+            .end
+            .min((range.start + 1).next_multiple_of(MEMORY_STEP))
+    } else {
+        range.end
+    }
 }
 
 fn consume(offset: &mut u64, span: &mut Span, bytes: usize) {

@@ -10,6 +10,7 @@ use rustix::fs::{self as sys, AtFlags, FallocateFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
 
 use super::error::{Problem, cannot_be};
+use crate::media::MEMORY_STEP;
 
 /// File systems' magic numbers, from statfs(2).
 const TMPFS: u32 = 0x0102_1994;
@@ -108,8 +109,17 @@ impl Backing {
         if space.f_blocks > 0 && space.f_bavail.saturating_mul(space.f_frsize) < needed {
             return Err(Problem::NoSpace(needed));
         }
-        let allocate = || sys::fallocate(&self.file, FallocateFlags::empty(), 0, len);
-        match rustix::io::retry_on_intr(allocate) {
+        let step = if self.is_in_memory() {
+            MEMORY_STEP
+        } else {
+            len
+        };
+        let allocate = |index| {
+            let (start, flags) = (index * step, FallocateFlags::empty());
+            let len = step.min(len - start);
+            rustix::io::retry_on_intr(|| sys::fallocate(&self.file, flags, start, len))
+        };
+        match (0..len.div_ceil(step)).try_for_each(allocate) {
             Err(Errno::NOSPC | Errno::DQUOT | Errno::NOMEM) => Err(Problem::NoSpace(needed)),
             // ramfs has no `fallocate`, and no limit to run into either.
             Err(Errno::OPNOTSUPP) if self.is_in_memory() => Ok(()),
@@ -121,7 +131,6 @@ impl Backing {
     pub(super) fn suits_direct_io(&self, block: u32) -> bool {
         let page = |bytes: u32| bytes as usize <= PAGE;
         match sys::statx(&self.file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
-            _ if self.is_in_memory() => false,
             Ok(stat) if stat.stx_mask & StatxFlags::DIOALIGN.bits() != 0 => {
                 (1..=block).contains(&stat.stx_dio_offset_align) && page(stat.stx_dio_mem_align)
             }
@@ -132,8 +141,20 @@ impl Backing {
 
     /// Switches direct I/O on, where the file system has it, or off.
     pub(super) fn set_direct_io(&self, on: bool) {
+        self.set_flag(OFlags::DIRECT, on);
+    }
+
+    /// Has io_uring copy to and from a file in memory at once. It would hand each transfer to a
+    /// helper thread, since tmpfs does not promise never to wait.
+    pub(super) fn skip_helper_threads(&self) {
+        self.set_flag(OFlags::NONBLOCK, true);
+        // Writes need this too, which tmpfs takes from Linux 6.6 on, and ignores.
+        self.set_flag(OFlags::DIRECT, true);
+    }
+
+    fn set_flag(&self, flag: OFlags, on: bool) {
         let _ = sys::fcntl_getfl(&self.file).and_then(|mut flags| {
-            flags.set(OFlags::DIRECT, on);
+            flags.set(flag, on);
             sys::fcntl_setfl(&self.file, flags)
         });
     }

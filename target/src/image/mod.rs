@@ -171,8 +171,12 @@ impl Image {
             Backend::Mmap => Some(self.map(size)?),
             Backend::Uring => None,
         };
-        let is_direct = mapping.is_none() && size == stored && self.backing.suits_direct_io(block);
-        self.backing.set_direct_io(is_direct);
+        if self.facts.in_memory {
+            self.backing.skip_helper_threads();
+        } else {
+            let is_whole_blocks = mapping.is_none() && size == stored;
+            (self.backing).set_direct_io(is_whole_blocks && self.backing.suits_direct_io(block));
+        }
         Ok(Extent {
             size,
             stored,
