@@ -1,7 +1,6 @@
 //! How to connect.
 
 use std::net::IpAddr;
-use std::num::NonZero;
 use std::time::Duration;
 
 use uuid::Uuid;
@@ -16,7 +15,7 @@ pub struct Options {
     pub host_nqn: Option<Nqn>,
     /// The local address to connect from.
     pub host_address: Option<IpAddr>,
-    /// How many I/O queues to ask for, from 1 to 128. The default is one a core, up to 4.
+    /// How many I/O queues to ask for, from 1 to 128. The default is 2.
     pub io_queues: u16,
     /// How many entries to ask for in each, from 2 to 1024. The default is 128.
     pub queue_size: u16,
@@ -53,11 +52,10 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         Self {
             host_nqn: None,
             host_address: None,
-            io_queues: u16::try_from(cores).unwrap_or(u16::MAX).min(4),
+            io_queues: 2,
             queue_size: 128,
             keep_alive: Duration::from_secs(5),
             loss_timeout: Some(Duration::from_secs(600)),

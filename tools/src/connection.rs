@@ -20,7 +20,7 @@ pub struct Connection {
     #[arg(long, value_name = "ADDRESS")]
     host_traddr: Option<IpAddr>,
 
-    /// How many I/O queues to ask for [default: one a core, up to 4]
+    /// How many I/O queues to ask for [default: 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=128))]
     nr_io_queues: Option<u16>,
 
