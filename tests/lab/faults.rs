@@ -7,12 +7,17 @@ use farblock_tests::{LoopDevice, Sandbox, Target, faults, wait_until};
 faults!(Rdma, outage:
     a_silent_peer_is_noticed_and_outlasted,
     the_target_is_killed_twenty_times,
+    io_fails_once_the_target_is_given_up,
     a_waiting_process_can_be_killed,
+    a_forced_unmount_fails_what_waits,
 );
 
 faults!(Rdma, order: a_write_that_slept_in_the_target_does_not_win, only_the_same_volume_is_resumed);
 
-faults!(Rdma, durability: what_was_made_durable_survives_a_power_cut);
+faults!(Rdma, durability:
+    what_was_made_durable_survives_a_power_cut,
+    a_reboot_fails_the_next_fsync_and_a_restart_does_not,
+);
 
 faults!(Rdma, store:
     a_full_file_system_gives_enospc,

@@ -8,8 +8,8 @@ use farblock_tests::Transport::Rdma;
 use farblock_tests::fio::{self, Job, Load};
 use farblock_tests::linux::Host;
 use farblock_tests::{
-    FileSystem, KIB, MIB, Mount, Sandbox, Target, assert_same, binary, lab_source, noise, patience,
-    wait_until,
+    Cable, FileSystem, KIB, MIB, Mount, Sandbox, Target, assert_same, binary, lab_source, noise,
+    patience, wait_until,
 };
 
 /// The library's options for a connection across the cable.
@@ -242,16 +242,13 @@ fn four_processes_share_a_counter() {
 #[test]
 fn an_atomic_that_is_cut_off_is_never_sent_again() {
     let (sandbox, _files, target) = in_memory("--size 1M --one-sided atomic");
-    // Under traffic it is only changed, as in `faults::Path`.
-    sandbox.sh("tc qdisc add dev cable0 root netem");
+    let cable = Cable::new(&sandbox);
     let mut client = client(&target, |_| {});
     assert_eq!(client.fetch_and_add(0, 1), Ok(0));
 
-    // Requests still reach the target, and only its answers are lost.
-    sandbox.sh("tc qdisc change dev cable0 root netem loss 100%");
+    cable.lose_answers();
     let outcome = client.fetch_and_add(0, 1);
-    sandbox.sh("tc qdisc change dev cable0 root netem loss 0%");
+    cable.mend();
     assert_eq!(outcome, Err(Error::OutcomeUnknown));
     assert_eq!(client.fetch_and_add(0, 0), Ok(2));
-    sandbox.sh("tc qdisc delete dev cable0 root");
 }

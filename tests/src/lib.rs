@@ -16,6 +16,7 @@
 //! failing.
 
 pub mod allocation;
+mod cable;
 pub mod faults;
 pub mod fio;
 pub mod linux;
@@ -33,6 +34,7 @@ mod target;
 mod transport;
 mod wait;
 
+pub use cable::Cable;
 pub use mount::Mount;
 pub use process::{Outcome, Process};
 pub use proxy::{Direction, Proxy};

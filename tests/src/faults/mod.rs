@@ -5,6 +5,7 @@ pub mod durability;
 pub mod ends;
 pub mod order;
 pub mod outage;
+mod path;
 pub mod store;
 
 use std::fs::File;
@@ -13,75 +14,15 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use crate::fio::{Job, Load};
-use crate::{KIB, Mount, Process, Proxy, Sandbox, Target, Transport, read_at, wait_until};
+use crate::{KIB, Mount, Process, Sandbox, Target, Transport, read_at, wait_until};
 
 pub use application::Application;
+pub use path::Path;
 
 /// A keep-alive time that keeps tests short, and that an emulated processor can still meet.
 pub const BRIEF: &str = "--keep-alive-tmo 2";
 /// That time, and much more for a loaded machine, but less than any other timer of either end.
 const NOTICE: Duration = Duration::from_secs(10);
-
-/// The way from a host to a target: a proxy over TCP, and the lab's cable over RDMA.
-pub struct Path {
-    sandbox: Sandbox,
-    url: String,
-    proxy: Option<Proxy>,
-}
-
-impl Path {
-    /// A way to the target's first volume.
-    pub fn to(sandbox: &Sandbox, target: &Target) -> Self {
-        let url = target.url();
-        let proxy = url.starts_with("tcp").then(|| Proxy::start(&url));
-        if proxy.is_none() {
-            // Now, while the cable is quiet: adding or deleting a discipline fails the sends of that
-            // moment, and Soft-RoCE may then lose its connection manager's queue pair for good.
-            sandbox.sh(&on_both_ends("add", "netem"));
-        }
-        Self {
-            sandbox: sandbox.clone(),
-            url: proxy.as_ref().map_or(url, |proxy| proxy.url().to_owned()),
-            proxy,
-        }
-    }
-
-    /// What to mount.
-    pub fn url(&self) -> &str {
-        &self.url
-    }
-
-    /// Lets nothing through, and tells nobody.
-    pub fn cut(&self) {
-        match &self.proxy {
-            Some(proxy) => proxy.hold(),
-            None => drop(self.sandbox.sh(&on_both_ends("change", "netem loss 100%"))),
-        }
-    }
-
-    /// Lets everything through again.
-    pub fn mend(&self) {
-        match &self.proxy {
-            Some(proxy) => proxy.release(),
-            None => drop(self.sandbox.sh(&on_both_ends("change", "netem loss 0%"))),
-        }
-    }
-}
-
-impl Drop for Path {
-    fn drop(&mut self) {
-        match &self.proxy {
-            Some(proxy) => proxy.release(),
-            None => self.sandbox.clean_up(&on_both_ends("delete", "")),
-        }
-    }
-}
-
-/// The command that does something to the queueing discipline at each end of the lab's cable.
-fn on_both_ends(verb: &str, discipline: &str) -> String {
-    let command = |end| format!("tc qdisc {verb} dev {end} root {discipline}");
-    ["cable0", "cable1"].map(command).join(";")
-}
 
 /// What a process holds.
 #[derive(Clone, Copy, Debug)]

@@ -1,0 +1,48 @@
+//! netem on the lab's cable.
+//!
+//! Adding or deleting a queueing discipline fails the sends of that moment. Soft-RoCE then puts their
+//! queue pairs in error, and if one is its connection manager's, the device never connects again.
+//! So netem is added once, while the cable is quiet, and from then on only changed.
+
+use crate::Sandbox;
+
+/// The lab's cable, which is mended when this is dropped.
+pub struct Cable(Sandbox);
+
+impl Cable {
+    /// Takes hold of it. Do so before connecting.
+    pub fn new(sandbox: &Sandbox) -> Self {
+        sandbox.sh(&losing(0, 0));
+        Self(sandbox.clone())
+    }
+
+    /// Lets nothing through, and tells nobody.
+    pub fn cut(&self) {
+        self.0.sh(&losing(100, 100));
+    }
+
+    /// Lets requests reach the target, and loses all that it sends.
+    pub fn lose_answers(&self) {
+        self.0.sh(&losing(100, 0));
+    }
+
+    /// Lets everything through again.
+    pub fn mend(&self) {
+        self.0.sh(&losing(0, 0));
+    }
+}
+
+impl Drop for Cable {
+    fn drop(&mut self) {
+        self.0.clean_up(&losing(0, 0));
+    }
+}
+
+/// The command that sets the percentages of lost packets. Past its limit, netem too fails sends.
+fn losing(from_target: u8, to_target: u8) -> String {
+    let command =
+        |(end, loss)| format!("tc qdisc replace dev {end} root netem limit 100000 loss {loss}%");
+    [("cable0", from_target), ("cable1", to_target)]
+        .map(command)
+        .join(";")
+}
