@@ -102,6 +102,8 @@ counters! {
     signaled,
     /// Commands completed by immediate data.
     immediate_completions,
+    /// Commands that travelled in another's SEND.
+    bundled_commands,
     /// RDMA READs posted.
     rdma_reads,
     /// Writes that went through an advertised slot.

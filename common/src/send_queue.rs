@@ -17,7 +17,7 @@ const QUIET: usize = 4;
 /// interval sees to it that a full queue always has a signal coming.
 pub struct SendQueue<T> {
     link: LinkId,
-    size: u64,
+    size: usize,
     backlog: VecDeque<(Work, Option<T>)>,
     chain: Vec<Request>,
     /// For each request that holds leased memory or is waited for: its number, its bytes, its tag.
@@ -33,7 +33,7 @@ impl<T> SendQueue<T> {
     pub fn new(link: LinkId, size: u32) -> Self {
         Self {
             link,
-            size: size.into(),
+            size: size as usize,
             backlog: VecDeque::with_capacity(QUIET),
             chain: Vec::with_capacity(QUIET),
             awaited: VecDeque::with_capacity(size as usize),
@@ -55,9 +55,8 @@ impl<T> SendQueue<T> {
         if self.backlog.is_empty() {
             self.backlog.clear();
         } else if self.backlog.len() == QUIET {
-            let size = usize::try_from(self.size).unwrap_or(QUIET);
-            self.backlog.reserve(size.saturating_sub(QUIET));
-            self.chain.reserve(size);
+            self.backlog.reserve(self.size.saturating_sub(QUIET));
+            self.chain.reserve(self.size);
         }
         self.leased += leased_bytes(&work);
         self.backlog.push_back((work, tag));
@@ -65,14 +64,13 @@ impl<T> SendQueue<T> {
 
     /// Posts as much of the backlog as there is room for, as one chain.
     pub fn flush(&mut self, lane: &mut dyn Lane, meter: &Meter) -> Result<()> {
-        let room = usize::try_from(self.size - (self.posted - self.retired)).unwrap_or(usize::MAX);
-        let count = self.backlog.len().min(room);
+        let count = self.backlog.len().min(self.size - self.in_use());
         if count == 0 {
             return Ok(());
         } else if count < self.backlog.len() {
             meter.send_stalls.bump();
         }
-        let interval = SIGNAL_INTERVAL.min(self.size.div_ceil(2));
+        let interval = SIGNAL_INTERVAL.min(self.size.div_ceil(2) as u64);
         let last = self.posted + count as u64;
         for (work, tag) in self.backlog.drain(..count) {
             self.posted += 1;
@@ -116,6 +114,15 @@ impl<T> SendQueue<T> {
     /// How many requests wait for room.
     pub fn backlog(&self) -> usize {
         self.backlog.len()
+    }
+
+    /// How many requests are queued, or posted and not known to be done.
+    pub fn unfinished(&self) -> usize {
+        self.backlog.len() + self.in_use()
+    }
+
+    fn in_use(&self) -> usize {
+        usize::try_from(self.posted - self.retired).expect("within the queue's size")
     }
 
     /// How many bytes of pools the queued and the posted requests hold.

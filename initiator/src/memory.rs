@@ -67,7 +67,7 @@ impl Memory {
 fn fit(options: &Options, lockable: usize) -> Result<usize, ConnectError> {
     // A real device pins its queues too: about this much for an entry and its completions.
     const PER_ENTRY: usize = 512;
-    let per_queue = usize::from(options.queue_size) * PER_ENTRY + 4 * PAGE;
+    let per_queue = usize::from(options.queue_size) * PER_ENTRY + 6 * PAGE;
     let fixed = SCRATCH + (usize::from(options.io_queues) + 1) * per_queue;
     let least = options.buffer_memory.min(LEAST_BUFFERS);
     match lockable.checked_sub(fixed) {

@@ -65,6 +65,8 @@ impl fmt::Display for State {
 pub struct Paths {
     /// Commands complete by immediate data. Counted in `immediate_completions`.
     pub immediate: bool,
+    /// Commands share SENDs. Counted in `bundled_commands`.
+    pub bundles: bool,
     /// Large writes go into slots that the target advertises. Counted in `slot_writes`.
     pub write_slots: bool,
     /// Reads bypass the target's processor. Counted in `one_sided_reads`.
@@ -84,6 +86,7 @@ impl Paths {
     pub fn names(self) -> impl Iterator<Item = &'static str> {
         let all = [
             ("immediate", self.immediate),
+            ("bundles", self.bundles),
             ("write_slots", self.write_slots),
             ("one_sided_reads", self.one_sided_reads),
             ("atomics", self.atomics),

@@ -1,7 +1,10 @@
 //! What an I/O costs over RDMA, in counts that carry over to real hardware.
 
+use farblock_initiator::Client;
 use farblock_tests::Transport::Rdma;
 use farblock_tests::{Counters, Sandbox, Target};
+
+use crate::one_sided::options;
 
 /// More than the admin commands of connecting, keeping alive and leaving.
 const ADMIN: u64 = 100;
@@ -22,6 +25,11 @@ fn costs_the_least(backend: &str) {
     let both = format!("{host:?} {served:?}");
     assert!(reads > 2 * ADMIN, "too few to tell: {both}");
     assert_eq!(host.get("immediate_completions"), reads, "{both}");
+    let bundled = host.get("bundled_commands");
+    assert!(
+        bundled * 3 >= reads && bundled == served.get("bundled_commands"),
+        "{both}"
+    );
     assert!(host.get("signaled") * 8 <= requests, "{both}");
     assert!(host.get("doorbells") * 2 <= requests, "{both}");
     assert!(
@@ -49,4 +57,17 @@ fn a_read_is_one_request_and_no_copy_on_uring() {
 #[test]
 fn a_read_is_one_request_and_no_copy_on_mmap() {
     costs_the_least("mmap");
+}
+
+/// It is here because the lab's kernel is sure to be new enough.
+#[test]
+fn an_image_in_memory_needs_no_helper_thread() {
+    let sandbox = Sandbox::new();
+    let _files = sandbox.tmpfs("files", "2M");
+    let target = sandbox.serve(Rdma, "files/disk.img --size 1M --backend uring");
+    let mut client = Client::connect(&target.url().parse().unwrap(), &options()).unwrap();
+    client.write_at(512, &[1; 8192]).unwrap();
+    client.read_at(0, &mut [0; 8192]).unwrap();
+    let threads = sandbox.sh(&format!("cat /proc/{}/task/*/comm", target.id()));
+    assert!(!threads.contains("iou-wrk"), "{threads}");
 }

@@ -2,9 +2,11 @@
 
 mod allocation;
 mod bad_input;
+mod bundles;
 mod fast_path;
 mod faults;
 mod keys;
+mod limits;
 mod linux_host;
 mod manual;
 mod many_hosts;

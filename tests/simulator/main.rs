@@ -30,12 +30,13 @@ const SEEDS: Range<u64> = 0..2000;
 const MAX_FAILURES: usize = 20;
 
 /// What the seeds must have done between them, or the simulator is testing less than it says.
-const REQUIRED: [&str; 15] = [
+const REQUIRED: [&str; 16] = [
     "reads",
     "flushes",
     "pdus",
     "reconnects",
     "immediate_completions",
+    "bundled_commands",
     "slot_writes",
     "one_sided_reads",
     "atomics",

@@ -18,7 +18,7 @@ use crate::{RawHost, Target};
 
 const ENTRIES: u16 = 4;
 
-/// An enabled controller, without a keep-alive timer, that has asked for every key there is.
+/// An enabled controller, without a keep-alive timer.
 pub struct RawRdmaHost {
     /// Its end of the connections.
     pub station: Station,
@@ -33,9 +33,16 @@ pub struct RawRdmaHost {
 }
 
 impl RawRdmaHost {
-    /// Connects to a target's first volume.
+    /// Connects to a target's first volume, and asks for every key there is.
     #[track_caller]
     pub fn connect(target: &Target) -> Self {
+        let keys = Extensions::WRITE_SLOTS | Extensions::ONE_SIDED_READ | Extensions::ATOMICS;
+        Self::asking(target, keys)
+    }
+
+    /// Likewise, but asks for these extensions.
+    #[track_caller]
+    pub fn asking(target: &Target, wanted: Extensions) -> Self {
         let (devices, address) = (Devices::default(), target.address());
         let mut station = Station::new(resolve(&devices, address).device(), 0);
         let admin = dial(
@@ -62,7 +69,6 @@ impl RawRdmaHost {
             .status()
             .ok()
             .unwrap();
-        let wanted = Extensions::WRITE_SLOTS | Extensions::ONE_SIDED_READ | Extensions::ATOMICS;
         let ask = AdminCommand::SetFeatures {
             feature: FeatureId::EXTENSIONS,
             value: wanted.bits(),

@@ -24,6 +24,8 @@ flags! {
         const ONE_SIDED_READ = 1 << 5;
         /// The host runs RDMA atomics on the volume's memory.
         const ATOMICS = 1 << 6;
+        /// One SEND carries several commands.
+        const BUNDLES = 1 << 7;
     }
 
     /// What a farblock target says of a volume in Identify Namespace.

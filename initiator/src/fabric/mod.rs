@@ -4,6 +4,7 @@
 //! [`Fabric::close`] ends them all, and once they have drained the fabric can connect again.
 
 mod adapter;
+mod bundles;
 mod commands;
 mod heartbeat;
 mod open;
@@ -49,6 +50,7 @@ pub(crate) struct Settings {
     pub in_capsule: u32,
     /// RDMA's checksums. TCP's digests are settled when it connects.
     pub checksums: bool,
+    pub bundles: bool,
     pub write_slots: bool,
     pub volume: Option<Advertisement>,
 }

@@ -16,6 +16,7 @@ use zerocopy::IntoBytes;
 
 use super::Settings;
 use super::adapter::{Adapter, Keys, local, lost};
+use super::bundles::Bundler;
 use super::commands::{Action, Command, Commands, Data};
 use super::slots::Slots;
 use crate::ConnectError;
@@ -39,7 +40,9 @@ pub(super) struct RdmaLink {
     sends: SendQueue<CommandId>,
     /// Receives to post again before the next command can be answered.
     spent: Vec<Receive>,
-    _responses: Registration,
+    bundler: Bundler,
+    /// The memory of those receives, and then the bundler's.
+    _messages: Registration,
     keys: Keys,
     settings: Settings,
     pub slots: Option<Slots>,
@@ -53,15 +56,16 @@ impl RdmaLink {
         entries: u16,
         owner: Key,
     ) -> Result<Self, ConnectError> {
-        let region = Region::anonymous(usize::from(entries) * Cqe::SIZE)
-            .map_err(|error| Local.because(error))?;
-        let responses = adapter.device.register(&region, Access::empty());
-        let responses = responses.map_err(local)?;
+        let responses = usize::from(entries) * Cqe::SIZE;
+        let region =
+            Region::anonymous(responses + Bundler::MEMORY).map_err(|error| Local.because(error))?;
+        let messages = adapter.device.register(&region, Access::empty());
+        let messages = messages.map_err(local)?;
         let receive = |start| Receive {
-            head: responses.local(region.span(start..start + Cqe::SIZE)),
+            head: messages.local(region.span(start..start + Cqe::SIZE)),
             body: None,
         };
-        let spent = (0..region.size()).step_by(Cqe::SIZE).map(receive).collect();
+        let spent = (0..responses).step_by(Cqe::SIZE).map(receive).collect();
         let most = adapter.device.limits().queue_entries;
         let shape = Shape {
             sends: most.min(u32::from(entries) * SENDS_PER_ENTRY + UNSIGNALED),
@@ -72,7 +76,8 @@ impl RdmaLink {
             phase: Phase::Connecting,
             sends: SendQueue::new(link, shape.sends),
             spent,
-            _responses: responses,
+            bundler: Bundler::new(messages.local(region.span(responses..region.size()))),
+            _messages: messages,
             keys: adapter.keys.clone(),
             settings: Settings::default(),
             slots: None,
@@ -119,7 +124,7 @@ impl RdmaLink {
                     meter.one_sided_reads.bump();
                 } else {
                     command.summed = self.settings.checksums;
-                    self.capsule(id, sqe, &command.data, None);
+                    self.capsule(id, sqe, &command.data, None, meter);
                 }
             }
             (Action::Write(sqe), Some(span)) if len > self.settings.in_capsule as usize => {
@@ -131,7 +136,7 @@ impl RdmaLink {
                     command.slot = Some(index);
                     meter.slot_writes.bump();
                 }
-                self.capsule(id, sqe, &command.data, command.slot);
+                self.capsule(id, sqe, &command.data, command.slot, meter);
             }
             (Action::Atomic { offset, op }, span) => {
                 let at = self.reach(offset, len, extensions::Access::ATOMIC);
@@ -144,7 +149,7 @@ impl RdmaLink {
                 meter.atomics.bump();
             }
             (Action::Command(sqe) | Action::Write(sqe) | Action::Read { sqe, .. }, _) => {
-                self.capsule(id, sqe, &command.data, None);
+                self.capsule(id, sqe, &command.data, None, meter);
             }
         }
     }
@@ -159,7 +164,14 @@ impl RdmaLink {
         self.sends.push(write, None);
     }
 
-    fn capsule(&mut self, id: CommandId, mut sqe: Sqe, data: &Data, slot: Option<u32>) {
+    fn capsule(
+        &mut self,
+        id: CommandId,
+        mut sqe: Sqe,
+        data: &Data,
+        slot: Option<u32>,
+        meter: &Meter,
+    ) {
         let length = data.length();
         let (sgl, body) = match (data, slot) {
             (Data::None, _) => (Sgl::None, None),
@@ -182,11 +194,17 @@ impl RdmaLink {
         }
         sqe.set_id(id);
         sqe.set_sgl(sgl);
-        let head = Message::new(sqe.as_bytes());
-        self.sends.push(Work::Send { head, body }, None);
+        // A slot's command must not wait behind the next slot's data.
+        if self.settings.bundles && body.is_none() && slot.is_none() {
+            self.bundler.push(sqe, &mut self.sends, meter);
+        } else {
+            let head = Message::new(sqe.as_bytes());
+            self.sends.push(Work::Send { head, body }, None);
+        }
     }
 
     pub fn flush(&mut self, lane: &mut dyn Lane, meter: &Meter) -> Result<(), ConnectError> {
+        self.bundler.seal(&mut self.sends, meter);
         if self.sends.backlog() == 0 {
             return Ok(());
         }

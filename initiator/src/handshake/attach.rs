@@ -108,6 +108,7 @@ impl Controller {
         }
         let paths = Paths {
             immediate: granted.contains(Extensions::IMMEDIATE),
+            bundles: granted.contains(Extensions::BUNDLES),
             write_slots: granted.contains(Extensions::WRITE_SLOTS),
             one_sided_reads: access.contains(Access::READ),
             atomics: access.contains(Access::ATOMIC),
@@ -133,6 +134,7 @@ impl Controller {
         let device = self.wire.fabric().limits();
         let mut wanted = Extensions::FENCE | Extensions::CACHE_EPOCH;
         if let Some(device) = device {
+            wanted.insert(Extensions::BUNDLES);
             wanted.set(Extensions::IMMEDIATE, device.immediate);
             wanted.set(Extensions::CHECKSUMS, options.checksums);
             wanted.set(Extensions::WRITE_SLOTS, !options.read_only);
@@ -245,6 +247,7 @@ impl Controller {
         let settings = Settings {
             in_capsule: if takes_data { identity.in_capsule() } else { 0 },
             checksums: granted.contains(Extensions::CHECKSUMS),
+            bundles: granted.contains(Extensions::BUNDLES),
             write_slots: granted.contains(Extensions::WRITE_SLOTS),
             volume,
         };

@@ -150,3 +150,25 @@ fn discovery_cannot_crowd_hosts_out() {
     assert!(matches!(one_more, Err(Refusal::Full(_))));
     assert!(books.connect("host").is_ok());
 }
+
+#[test]
+fn past_a_limit_a_newcomer_is_refused_until_another_has_left() {
+    let mut books = Books::new(true);
+    let hosts: Vec<_> = (0..limits::CONTROLLERS)
+        .map(|_| books.connect("host").unwrap())
+        .collect();
+    assert!(matches!(books.connect("late"), Err(Refusal::Full(_))));
+    books.directory.leave(&hosts[0].seats[0], "gone");
+    for seat in &hosts[0].seats {
+        books.directory.release(seat);
+    }
+    let late = books.connect("late").unwrap();
+
+    let (directory, peer) = (&mut books.directory, late.claimant.peer);
+    while directory.seat(peer, 1).is_some() {}
+    assert_eq!(directory.connections(), limits::CONNECTIONS);
+    directory.leave(&late.seats[0], "gone");
+    directory.release(&late.seats[0]);
+    assert!(directory.seat(peer, 1).is_some());
+    assert!(hosts[1..].iter().all(|host| !host.seats[1].is_dismissed()));
+}

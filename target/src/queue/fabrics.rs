@@ -31,7 +31,7 @@ impl Queue {
         command: FabricsCommand,
         request: &mut Request,
     ) -> Result<Step, Failure> {
-        match command {
+        let step = match command {
             FabricsCommand::Connect(connect) => self.connect(cx, connect, &request.bytes()),
             FabricsCommand::AuthenticationSend { .. } => self.authenticate(cx, |authenticator| {
                 authenticator.accept(&request.bytes()).map(|()| Step::DONE)
@@ -59,7 +59,12 @@ impl Queue {
             FabricsCommand::PropertyGet { .. } | FabricsCommand::PropertySet { .. } => {
                 Err(INVALID_FIELD.into())
             }
+        };
+        // An I/O queue takes its controller's extensions as it is let in.
+        if let Some(session) = &self.session {
+            self.transport.agree(session.extensions);
         }
+        step
     }
 
     fn connect(

@@ -40,8 +40,7 @@ impl Queue {
                 None
             }
             (&Io::Advertise(region), _) => {
-                let extensions = self.session().extensions;
-                let advertisement = self.transport.advertise(cx, region, extensions)?;
+                let advertisement = self.transport.advertise(cx, region)?;
                 return Ok(Step::Data(advertisement.as_bytes().into()));
             }
             (&Io::Withdraw(region), _) => {

@@ -313,9 +313,9 @@ impl Queue {
             Ok(result) => (Status::SUCCESS, result),
             Err(failure) => (failure.status, failure.result.into()),
         };
-        let (queue, head, extensions) = match &mut self.session {
-            Some(session) => (session.queue, session.advance_head(), session.extensions),
-            None => (QueueId::ADMIN, 0, Extensions::empty()),
+        let (queue, head) = match &mut self.session {
+            Some(session) => (session.queue, session.advance_head()),
+            None => (QueueId::ADMIN, 0),
         };
         if outcome.is_err() && !queue.is_admin() {
             self.seat.meter.errors.bump();
@@ -324,7 +324,6 @@ impl Queue {
             command,
             completion: Cqe::new(command.id(), queue, head, status, result),
             data,
-            immediate: extensions.contains(Extensions::IMMEDIATE) && !command.is_fabrics(),
         };
         self.transport.respond(response, &self.seat.meter);
     }

@@ -64,7 +64,7 @@ impl Session {
             return Extensions::empty();
         };
         let (one_sided, writable) = (store.volume.one_sided, !self.read_only);
-        let mut useful = Extensions::IMMEDIATE | Extensions::CHECKSUMS;
+        let mut useful = Extensions::IMMEDIATE | Extensions::CHECKSUMS | Extensions::BUNDLES;
         // With a mapping, a slot would only add a copy.
         let is_mapped = store.view.extent.mapping.is_some();
         useful.set(Extensions::WRITE_SLOTS, writable && !is_mapped);

@@ -61,8 +61,6 @@ pub(crate) struct Response<'a> {
     pub(crate) completion: Cqe,
     /// What the host asked to read.
     pub(crate) data: Option<Span>,
-    /// Whether the host takes immediate data for a completion.
-    pub(crate) immediate: bool,
 }
 
 /// What a connection can do.
@@ -160,6 +158,9 @@ pub(crate) trait Transport {
     /// Whether it is closed, and neither the kernel nor a device will touch its memory again.
     fn is_drained(&self) -> bool;
 
+    /// Learns of the extensions that hold on its queue.
+    fn agree(&mut self, _extensions: Extensions) {}
+
     /// Learns of the volume that it serves, and again whenever that changes.
     fn serve(&mut self, _view: &View) {}
 
@@ -174,12 +175,11 @@ pub(crate) trait Transport {
     /// Makes sure that a dead path shows, although nothing is being sent.
     fn probe(&mut self) {}
 
-    /// Opens a region to the host. `extensions` says what it may do there.
+    /// Opens a region to the host, for what the extensions let it do there.
     fn advertise(
         &mut self,
         _cx: &mut Context,
         _region: extensions::Region,
-        _extensions: Extensions,
     ) -> Result<Advertisement, Status> {
         Err(Status::INVALID_OPCODE.permanent())
     }

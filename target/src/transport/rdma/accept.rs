@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use farblock_common::port::rdma::{Endpoint, Limits, Shape, Terms};
 use farblock_common::send_queue::SendQueue;
 use farblock_common::slab::Key;
+use farblock_common::wire::extensions::Extensions;
 use farblock_common::wire::rdma_cm::{Accept, Reject, Request};
 
 use super::receives::Receives;
@@ -103,6 +104,7 @@ impl Rdma {
         let mut rdma = Self {
             adapter: key,
             sends: SendQueue::new(link, shape.sends),
+            extensions: Extensions::empty(),
             own,
             entries,
             overflow: None,

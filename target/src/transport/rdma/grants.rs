@@ -56,7 +56,6 @@ impl Rdma {
         &mut self,
         cx: &mut Context,
         region: Region,
-        extensions: Extensions,
     ) -> Result<Advertisement, Status> {
         // Asking again changes nothing, unless the volume has grown.
         let mapping = self.mapping.as_ref().map(|pin| pin.region.id());
@@ -68,7 +67,7 @@ impl Rdma {
         self.revoke(cx, region)?;
         match region {
             Region::WriteSlots => self.grant_slots(cx),
-            Region::Volume => self.grant_volume(cx, extensions),
+            Region::Volume => self.grant_volume(cx),
         }
     }
 
@@ -87,17 +86,13 @@ impl Rdma {
         })
     }
 
-    fn grant_volume(
-        &mut self,
-        cx: &mut Context,
-        extensions: Extensions,
-    ) -> Result<Advertisement, Status> {
+    fn grant_volume(&mut self, cx: &mut Context) -> Result<Advertisement, Status> {
         let pin = (self.mapping.clone()).ok_or(Status::INVALID_FIELD.permanent())?;
         let (mut access, mut stated) = (Access::empty(), extensions::Access::empty());
-        if extensions.contains(Extensions::ONE_SIDED_READ) {
+        if self.extensions.contains(Extensions::ONE_SIDED_READ) {
             (access, stated) = (Access::READ, extensions::Access::READ);
         }
-        if extensions.contains(Extensions::ATOMICS) {
+        if self.extensions.contains(Extensions::ATOMICS) {
             (access, stated) = (access | Access::ATOMIC, stated | extensions::Access::ATOMIC);
         }
         let size = pin.region.size();

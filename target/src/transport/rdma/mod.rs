@@ -27,6 +27,8 @@ use super::{Abilities, Data, Event, Hangup, Load, Response, Signal, Transport, c
 use crate::volume::View;
 use crate::worker::Context;
 
+const NO_COMMAND: Hangup = Hangup::Misbehaved("the host sent something that is no command");
+
 /// Work whose end matters to more than its memory.
 enum Awaited {
     Fetch(Key),
@@ -48,6 +50,7 @@ pub(crate) struct Rdma {
     device: Arc<dyn Device>,
     limits: Limits,
     sends: SendQueue<Awaited>,
+    extensions: Extensions,
     /// Its receives, unless it shares the adapter's.
     own: Option<Receives>,
     entries: u32,
@@ -95,9 +98,28 @@ impl Rdma {
             meter.bytes_copied.add(data.len());
             Some(copy)
         };
-        let (command, came) = (receives.open(receive, len, set_aside)).ok_or(
-            Hangup::Misbehaved("the host sent something that is no command"),
-        )?;
+        let (mut command, came) = (receives.open(receive, len, set_aside)).ok_or(NO_COMMAND)?;
+        let is_bundle = self.extensions.contains(Extensions::BUNDLES)
+            && !matches!(command.sgl(), Ok(Sgl::InCapsule { .. }));
+        match came {
+            Some(rest) if is_bundle => {
+                if !rest.len().is_multiple_of(Sqe::SIZE) {
+                    return Err(NO_COMMAND);
+                }
+                self.arrived(command, None);
+                for start in (0..rest.len()).step_by(Sqe::SIZE) {
+                    rest.read(start, command.as_mut_bytes());
+                    self.arrived(command, None);
+                    meter.bundled_commands.bump();
+                }
+            }
+            came => self.arrived(command, came),
+        }
+        Ok(())
+    }
+
+    /// Hands a command on, with the data that came in its capsule.
+    fn arrived(&mut self, command: Sqe, came: Option<Span>) {
         let data = command.sgl().and_then(|sgl| match (sgl, came) {
             (Sgl::InCapsule { offset, length }, came) => {
                 check_in_capsule(&command, offset, length, came.as_ref().map_or(0, Span::len))?;
@@ -111,7 +133,6 @@ impl Rdma {
             _ => Err(Status::SGL_TYPE_INVALID.permanent()),
         });
         self.events.push_back(Event::Command(command, data));
-        Ok(())
     }
 
     fn retire(&mut self, count: u64) {
@@ -169,7 +190,7 @@ impl Transport for Rdma {
             ..
         } = self.limits;
         let exposable = windows && self.mapping.is_some();
-        let mut extensions = Extensions::CHECKSUMS;
+        let mut extensions = Extensions::CHECKSUMS | Extensions::BUNDLES;
         extensions.set(Extensions::IMMEDIATE, immediate);
         extensions.set(Extensions::WRITE_SLOTS, windows);
         extensions.set(Extensions::ONE_SIDED_READ, exposable);
@@ -233,7 +254,9 @@ impl Transport for Rdma {
         let (to, invalidate) = keyed(response.command);
         let from = response.data.map(|data| self.local(data));
         let plain_success = completion.status().is_success() && completion.result() == 0;
-        let immediate = (response.immediate && plain_success).then(|| {
+        let may_be_immediate =
+            self.extensions.contains(Extensions::IMMEDIATE) && !response.command.is_fabrics();
+        let immediate = (may_be_immediate && plain_success).then(|| {
             meter.immediate_completions.bump();
             let (command, sq_head) = (completion.id(), completion.sq_head());
             Immediate { command, sq_head }.encode()
@@ -276,6 +299,10 @@ impl Transport for Rdma {
         self.state == State::Drained
     }
 
+    fn agree(&mut self, extensions: Extensions) {
+        self.extensions = extensions;
+    }
+
     fn serve(&mut self, view: &View) {
         let new = view.pin(&self.device);
         let region = |pin: &Registration| pin.region.id();
@@ -308,9 +335,8 @@ impl Transport for Rdma {
         &mut self,
         cx: &mut Context,
         region: extensions::Region,
-        extensions: Extensions,
     ) -> Result<Advertisement, Status> {
-        self.grant(cx, region, extensions)
+        self.grant(cx, region)
     }
 
     fn withdraw(&mut self, cx: &mut Context, region: extensions::Region) -> Result<(), Status> {

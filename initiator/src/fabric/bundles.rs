@@ -1,0 +1,59 @@
+//! Packs commands that have no data in their capsules into shared SENDs.
+
+use farblock_common::counters::Meter;
+use farblock_common::port::rdma::{Local, Message, Work};
+use farblock_common::send_queue::SendQueue;
+use farblock_common::wire::Sqe;
+use zerocopy::IntoBytes;
+
+/// The most commands in one SEND. More gain little, and the target starts on them later.
+const COMMANDS: usize = 3;
+/// The first command goes as any other does. The rest follow it from one of so many places.
+const PLACES: usize = 64;
+const PLACE_SIZE: usize = (COMMANDS - 1) * Sqe::SIZE;
+
+pub(super) struct Bundler {
+    waiting: Vec<Sqe>,
+    /// The places, which are used in turn.
+    memory: Local,
+    next: usize,
+}
+
+impl Bundler {
+    /// The registered bytes that it needs.
+    pub const MEMORY: usize = PLACES * PLACE_SIZE;
+
+    pub fn new(memory: Local) -> Self {
+        Self {
+            waiting: Vec::with_capacity(COMMANDS),
+            memory,
+            next: 0,
+        }
+    }
+
+    pub fn push<T>(&mut self, command: Sqe, sends: &mut SendQueue<T>, meter: &Meter) {
+        self.waiting.push(command);
+        // With that much work unfinished, the device may have yet to read the next place.
+        if self.waiting.len() == COMMANDS || sends.unfinished() >= PLACES {
+            self.seal(sends, meter);
+        }
+    }
+
+    /// Queues the SEND of the commands that wait.
+    pub fn seal<T>(&mut self, sends: &mut SendQueue<T>, meter: &Meter) {
+        let Some((first, rest)) = self.waiting.split_first() else {
+            return;
+        };
+        let body = (!rest.is_empty()).then(|| {
+            let (mut place, start) = (self.memory.clone(), self.next * PLACE_SIZE);
+            place.span.narrow(start..start + size_of_val(rest));
+            place.span.write(0, rest.as_bytes());
+            self.next = (self.next + 1) % PLACES;
+            place
+        });
+        let head = Message::new(first.as_bytes());
+        sends.push(Work::Send { head, body }, None);
+        meter.bundled_commands.add(rest.len());
+        self.waiting.clear();
+    }
+}
