@@ -7,11 +7,15 @@ use crate::port::Ring;
 /// The longest that a thread polls for work before it sleeps, unless FARBLOCK_POLL_US says otherwise.
 const DEFAULT_PATIENCE: Duration = Duration::from_micros(100);
 
-/// A yield that takes this long gave the core to a thread that uses whole time slices.
+/// A yield that takes this long gave the core to a thread that uses whole time slices. A sleeper is
+/// woken ahead of such threads, and one that yields queues behind them.
 const LOST_SLICE: Duration = Duration::from_millis(1);
-/// Polling then stops for so many times as long, up to a second. A sleeper is woken ahead of such
-/// threads, and one that yields queues behind them.
-const ABSTINENCE: u32 = 64;
+/// So polling then stops for a while, which grows by this factor each time that it happens again
+/// at once. A passing thread thus costs little polling, and a lasting one few slices.
+const ABSTINENCE_GROWTH: u32 = 4;
+const LONGEST_ABSTINENCE: Duration = Duration::from_secs(1);
+/// How soon after an abstinence is at once.
+const PROBATION: Duration = Duration::from_millis(10);
 
 /// One thread's event loop.
 pub trait Engine {
@@ -46,6 +50,7 @@ pub struct Pacer {
     patience: Duration,
     idle_since: Option<Instant>,
     crowded_until: Option<Instant>,
+    abstinence: Duration,
 }
 
 impl Pacer {
@@ -56,6 +61,7 @@ impl Pacer {
             patience: most,
             idle_since: None,
             crowded_until: None,
+            abstinence: Duration::ZERO,
         }
     }
 
@@ -102,10 +108,19 @@ impl Pacer {
     fn give_way(&mut self, ring: &dyn Ring) {
         let before = ring.now();
         std::thread::yield_now();
-        let away = ring.now() - before;
-        if away >= LOST_SLICE {
-            self.crowded_until = Some(before + (away * ABSTINENCE).min(Duration::from_secs(1)));
+        self.yielded(before, ring.now());
+    }
+
+    fn yielded(&mut self, before: Instant, after: Instant) {
+        if after - before < LOST_SLICE {
+            return;
         }
+        self.abstinence = match self.crowded_until {
+            Some(until) if before < until + PROBATION => self.abstinence * ABSTINENCE_GROWTH,
+            _ => LOST_SLICE,
+        }
+        .min(LONGEST_ABSTINENCE);
+        self.crowded_until = Some(after + self.abstinence);
     }
 
     fn found_work(&mut self, engine: &mut impl Engine) -> Pace {
@@ -118,5 +133,28 @@ impl Pacer {
             };
         }
         Pace::Busy
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How long a pacer abstains after each of many lost slices, if it polls so long in between.
+    fn abstinences(between: Duration) -> [u128; 7] {
+        let (mut pacer, mut now) = (Pacer::new(DEFAULT_PATIENCE), Instant::now());
+        std::array::from_fn(|_| {
+            let after = now + 3 * LOST_SLICE;
+            pacer.yielded(now, after);
+            let until = pacer.crowded_until.unwrap();
+            now = until + between;
+            (until - after).as_millis()
+        })
+    }
+
+    #[test]
+    fn only_a_lasting_crowd_stops_polling_for_long() {
+        assert_eq!(abstinences(Duration::ZERO), [1, 4, 16, 64, 256, 1000, 1000]);
+        assert_eq!(abstinences(PROBATION), [1; 7]);
     }
 }
