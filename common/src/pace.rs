@@ -136,6 +136,33 @@ impl Pacer {
     }
 }
 
+/// Work that gives way to a thread's I/O, though not for long.
+///
+/// Reading the event that woke a thread takes system calls, and its completions need none.
+#[derive(Debug, Default)]
+pub struct Chore {
+    /// The turns that it may yet wait, if it is to be done.
+    grace: Option<u8>,
+}
+
+impl Chore {
+    const GRACE: u8 = 8;
+
+    /// Notes that it is to be done.
+    pub fn raise(&mut self) {
+        self.grace.get_or_insert(Self::GRACE);
+    }
+
+    /// Says, once, that it must be done at the end of this turn.
+    pub fn is_due(&mut self, busy: bool) -> bool {
+        let Some(grace) = self.grace.take() else {
+            return false;
+        };
+        self.grace = grace.checked_sub(1).filter(|_| busy);
+        self.grace.is_none()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -150,6 +177,17 @@ mod tests {
             now = until + between;
             (until - after).as_millis()
         })
+    }
+
+    #[test]
+    fn a_chore_waits_for_a_lull_but_not_for_ever() {
+        let mut chore = Chore::default();
+        chore.raise();
+        let lull = [true, false, false].map(|busy| chore.is_due(busy));
+        assert_eq!(lull, [false, true, false]);
+        chore.raise();
+        let waited = (0..100).position(|_| chore.is_due(true));
+        assert_eq!(waited, Some(Chore::GRACE.into()));
     }
 
     #[test]

@@ -173,9 +173,7 @@ impl Worker {
 
     fn complete(&mut self, Completion { token, result }: Completion) {
         if token.kind == Owner::LANE {
-            self.cx.adapters[token.owner].service(&mut self.events);
-            self.deliver(token.owner);
-            return;
+            return self.cx.adapters[token.owner].service.raise();
         }
         let queue = &mut self.queues[token.owner];
         if token.kind == Owner::DISK {
@@ -216,6 +214,18 @@ impl Worker {
             }
         }
         busy
+    }
+
+    fn tend_adapters(&mut self, busy: bool) -> bool {
+        let mut tended = false;
+        for index in 0..self.adapters.len() {
+            let key = self.adapters[index];
+            if self.cx.adapters[key].tend(busy, &mut self.events) {
+                self.deliver(key);
+                tended = true;
+            }
+        }
+        tended
     }
 
     fn run_queues(&mut self) -> bool {
@@ -261,7 +271,8 @@ impl Engine for Worker {
             self.complete(completion);
             busy = true;
         }
-        busy | self.poll_adapters() | self.run_queues()
+        busy |= self.poll_adapters() | self.run_queues();
+        busy | self.tend_adapters(busy)
     }
 
     fn arm(&mut self) {

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farblock_common::counters::Meter;
+use farblock_common::pace::Chore;
 use farblock_common::port::rdma::Event;
 use farblock_common::port::{self, Network, Ring};
 use farblock_common::slab::Key;
@@ -83,6 +84,8 @@ pub(crate) struct Fabric {
     queues: Vec<Queue>,
     network: Box<dyn Network>,
     lane_watch: Watch,
+    /// What follows that watch.
+    lane_service: Chore,
     dial_watch: Watch,
     events: Vec<Event>,
     heartbeat: Option<Heartbeat>,
@@ -109,6 +112,7 @@ impl Fabric {
             queues: Vec::new(),
             network,
             lane_watch: Watch::new(kind::LANE),
+            lane_service: Chore::default(),
             dial_watch: Watch::new(kind::DIAL),
             events: Vec::new(),
             heartbeat: None,
@@ -169,10 +173,7 @@ impl Fabric {
             self.stirred = true;
             match completion.token.kind {
                 kind::CHANNEL => self.channel_completed(completion),
-                kind::LANE => {
-                    self.lane_watch.fired();
-                    self.service();
-                }
+                kind::LANE => self.lane_service.raise(),
                 kind::DIAL => {
                     self.dial_watch.fired();
                     let advanced = self.advance_dial();
@@ -183,8 +184,16 @@ impl Fabric {
         }
         if let Some(adapter) = &mut self.adapter {
             adapter.lane.poll(&mut self.events);
-            self.deliver_events();
         }
+        if self
+            .lane_service
+            .is_due(self.stirred || !self.events.is_empty())
+        {
+            self.stirred = true;
+            self.lane_watch.fired();
+            self.service();
+        }
+        self.deliver_events();
     }
 
     fn flush(&mut self, ring: &mut dyn Ring) -> Result<(), ConnectError> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farblock_common::memory::Pool;
+use farblock_common::pace::Chore;
 use farblock_common::port::rdma::{self, Access, Device, Event, Lane, Receive, Registration};
 use farblock_common::port::{Op, Ring, Token};
 use farblock_common::slab::Key;
@@ -26,8 +27,9 @@ pub(crate) struct Adapter {
     pub(super) links: usize,
     pub(super) closing: usize,
     last_used: Instant,
-    /// Whether the ring watches the lane's descriptor.
+    /// From asking the ring to watch the lane's descriptor until the service that follows.
     watched: bool,
+    pub(crate) service: Chore,
     retiring: bool,
 }
 
@@ -55,6 +57,7 @@ impl Adapter {
             closing: 0,
             last_used: now,
             watched: false,
+            service: Chore::default(),
             retiring: false,
         };
         adapter.post_shared()?;
@@ -74,10 +77,14 @@ impl Adapter {
         self.lane.poll(events);
     }
 
-    /// Takes the ring's word that the descriptor is readable.
-    pub(crate) fn service(&mut self, events: &mut Vec<Event>) {
-        self.watched = false;
-        self.lane.service(events);
+    /// Reads what made the descriptor readable if that is due, and says whether it was.
+    pub(crate) fn tend(&mut self, busy: bool, events: &mut Vec<Event>) -> bool {
+        let is_due = self.service.is_due(busy);
+        if is_due {
+            self.watched = false;
+            self.lane.service(events);
+        }
+        is_due
     }
 
     pub(crate) fn arm(&mut self) {
