@@ -100,6 +100,12 @@ impl Keeper {
         self.since.checked_add(patience.filter(|_| reconnecting)?)
     }
 
+    /// Until when a lost connection's writes may land, unless they are fenced first. Closing waits
+    /// for that, since another session would not fence them.
+    pub fn doubted_until(&self, now: Instant) -> Option<Instant> {
+        Some(self.doubt?.until).filter(|&until| until > now)
+    }
+
     fn is_leaving(&self) -> bool {
         matches!(self.phase, Phase::Leaving(_) | Phase::Closed)
     }
@@ -140,7 +146,8 @@ impl Keeper {
             self.enter(State::Failed);
             moved = true;
         }
-        if self.closing != Closing::No && !self.is_leaving() && scheduler.is_idle() {
+        let may_go = || scheduler.is_idle() && self.doubted_until(now).is_none();
+        if self.closing != Closing::No && !self.is_leaving() && may_go() {
             match std::mem::replace(&mut self.closing, Closing::Flushing) {
                 Closing::Flushing => self.leave(scheduler),
                 _ => scheduler.flush_all(),

@@ -277,7 +277,8 @@ impl Engine for Session {
     fn deadline(&self) -> Instant {
         let fabric = self.wire.fabric();
         let retry = self.scheduler.deadline().filter(|_| self.keeper.is_live());
-        let all = [fabric.deadline(), self.keeper.deadline(), retry];
+        let doubt = self.keeper.doubted_until(fabric.now);
+        let all = [fabric.deadline(), self.keeper.deadline(), doubt, retry];
         all.into_iter()
             .flatten()
             .fold(fabric.now + FAR_OFF, Ord::min)

@@ -207,13 +207,20 @@ fn a_target_that_breaks_the_rules_is_dropped_and_no_wrong_data_is_read() {
 
 #[test]
 fn closing_waits_for_a_cancelled_write() {
-    let fake = Fake::start(Profile::FARBLOCK);
-    let mut session = connect(&fake);
-    stall_a_write(&fake, &mut session, 1);
-    session.cancel(1);
-    let (begun, patience) = (Instant::now(), Duration::from_millis(300));
-    session.close_within(patience).unwrap();
-    assert!(begun.elapsed() >= patience);
+    for lost in [false, true] {
+        let fake = Fake::start(Profile::FARBLOCK);
+        let mut session = connect(&fake);
+        stall_a_write(&fake, &mut session, 1);
+        session.cancel(1);
+        if lost {
+            fake.lock().away = true;
+            fake.lock().cut();
+            run_until(&mut session, |it| it.state() == State::Reconnecting);
+        }
+        let (begun, patience) = (Instant::now(), Duration::from_millis(300));
+        session.close_within(patience).unwrap();
+        assert!(begun.elapsed() >= patience);
+    }
 }
 
 #[test]
