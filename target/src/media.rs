@@ -1,5 +1,7 @@
 //! All that the rest of the target knows of an image, so that a simulator can stand in for one.
 
+use std::sync::Arc;
+
 use farblock_common::memory::Region;
 use farblock_common::port::Descriptor;
 use farblock_common::wire::BlockSize;
@@ -24,8 +26,9 @@ pub trait Media: Send + Sync {
     /// Whether a sync has failed, now or in an earlier run, and no operator has cleared that.
     fn has_failed_sync(&self) -> bool;
 
-    /// Remembers a failed sync, durably if at all possible.
-    fn note_failed_sync(&self);
+    /// Remembers a failed sync, durably if at all possible, and calls `then` once it has. The
+    /// caller does not wait for that: the disk that takes the record may be the one in trouble.
+    fn note_failed_sync(&self, then: Arc<dyn Fn() + Send + Sync>);
 
     /// Whether it is still as long as its extent says. This never waits for a disk or a server.
     fn is_whole(&self) -> bool;

@@ -39,6 +39,8 @@ pub(crate) struct Context {
     pub(crate) node: Arc<Node>,
     pub(crate) pool: Pool,
     pub(crate) adapters: Slab<Adapter>,
+    /// Whether this turn has had its step of an authentication.
+    pub(crate) has_authenticated: bool,
     next_review: Instant,
 }
 
@@ -94,6 +96,7 @@ impl Worker {
                 node,
                 pool,
                 adapters: Slab::default(),
+                has_authenticated: false,
                 next_review: now,
             },
             thread,
@@ -257,6 +260,7 @@ fn list(listed: &mut Vec<Key>, key: Key, queue: &mut Queue) {
 impl Engine for Worker {
     fn turn(&mut self) -> bool {
         self.cx.now = self.cx.ring.now();
+        self.cx.has_authenticated = false;
         let mut busy = self.cx.ring.woken();
         if busy {
             self.read_mail();

@@ -3,6 +3,7 @@
 mod bad_input;
 mod commands;
 mod discovery;
+mod fairness;
 mod faults;
 mod lesser_target;
 mod library;

@@ -4,8 +4,8 @@ use farblock_common::counters::Meter;
 
 use super::{Progress, Store, Task};
 
-/// How much is zeroed before other work gets a turn.
-const STRIDE: u64 = 1 << 20;
+/// How much one queue zeroes in a turn, over all its requests.
+pub(super) const STRIDE: u64 = 1 << 20;
 
 pub(super) fn advance(store: &Store, task: &mut Task, meter: &Meter) -> Progress {
     let pages = |offset: u64, len: u64| {
@@ -23,7 +23,8 @@ pub(super) fn advance(store: &Store, task: &mut Task, meter: &Meter) -> Progress
         }
         // A hole would leave RDMA devices writing to pages that are no longer the file's.
         Task::Erase { range, .. } => {
-            let len = STRIDE.min(range.end - range.start);
+            let len = store.stride.get().min(range.end - range.start);
+            store.stride.update(|left| left - len);
             pages(range.start, len).fill(0);
             range.start += len;
             if !range.is_empty() {

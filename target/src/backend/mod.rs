@@ -4,6 +4,7 @@ mod mmap;
 mod sync;
 mod uring;
 
+use std::cell::Cell;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -55,7 +56,7 @@ pub(crate) struct Tools<'a> {
     /// For the operation that it may push.
     pub(crate) token: Token,
     pub(crate) meter: &'a Meter,
-    pub(crate) node: &'a Node,
+    pub(crate) node: &'a Arc<Node>,
 }
 
 /// One queue's handle on a volume, which takes no lock until the volume changes.
@@ -63,6 +64,8 @@ pub(crate) struct Store {
     pub(crate) volume: Arc<Volume>,
     pub(crate) view: View,
     generation: u64,
+    /// The bytes of a mapping that may yet be zeroed in this turn.
+    stride: Cell<u64>,
 }
 
 impl Store {
@@ -77,11 +80,13 @@ impl Store {
             volume,
             view,
             generation,
+            stride: Cell::new(mmap::STRIDE),
         }
     }
 
-    /// Catches up with the volume, and says whether it had changed.
+    /// Begins a turn. Catches up with the volume, and says whether it had changed.
     pub(crate) fn refresh(&mut self) -> bool {
+        self.stride.set(mmap::STRIDE);
         let stale = self.generation != self.volume.generation();
         if stale {
             *self = Self::new(Arc::clone(&self.volume));

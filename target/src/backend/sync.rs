@@ -4,6 +4,7 @@
 //! over lost data. Taking turns also lets one call serve every flush that waited for it.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -11,6 +12,7 @@ use farblock_common::port::Op;
 use tracing::error;
 
 use super::{Progress, Store, Tools};
+use crate::node::Node;
 
 /// The number of the first call that starts after a flush has arrived.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +26,15 @@ pub(crate) struct Syncs {
     awaited: AtomicBool,
 }
 
+impl Syncs {
+    fn finish(&self, node: &Node) {
+        self.finished.fetch_add(1, SeqCst);
+        if self.awaited.swap(false, SeqCst) {
+            node.nudge();
+        }
+    }
+}
+
 pub(super) fn advance(
     store: &Store,
     ticket: &mut Option<Ticket>,
@@ -32,18 +43,19 @@ pub(super) fn advance(
 ) -> io::Result<Progress> {
     let volume = &*store.volume;
     let syncs = &volume.syncs;
-    if let Some(result) = result {
-        if let Err(cause) = result {
+    match result {
+        None => {}
+        Some(Ok(_)) => syncs.finish(tools.node),
+        Some(Err(cause)) => {
             error!(
                 "{0}: sync failed: {cause}; writes may be lost, and flushes fail until \
                  `farblock volume clear {0}`",
                 volume.name
             );
-            volume.media.note_failed_sync();
-        }
-        syncs.finished.fetch_add(1, SeqCst);
-        if syncs.awaited.swap(false, SeqCst) {
-            tools.node.nudge();
+            // The call lasts until that is on record, so no flush is answered before.
+            let (failed, node) = (Arc::clone(&store.volume), Arc::clone(tools.node));
+            let then = Arc::new(move || failed.syncs.finish(&node));
+            volume.media.note_failed_sync(then);
         }
     }
 

@@ -145,8 +145,11 @@ impl Backing {
     }
 
     /// Has io_uring copy to and from a file in memory at once. It would hand each transfer to a
-    /// helper thread, since tmpfs does not promise never to wait.
+    /// helper thread, since tmpfs does not promise never to wait. With swap, it does wait.
     pub(super) fn skip_helper_threads(&self) {
+        if rustix::system::sysinfo().totalswap > 0 {
+            return;
+        }
         self.set_flag(OFlags::NONBLOCK, true);
         // Writes need this too, which tmpfs takes from Linux 6.6 on, and ignores.
         self.set_flag(OFlags::DIRECT, true);

@@ -7,14 +7,15 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::error::Problem;
 use super::identity::boot_id;
+use crate::lock;
 
 const FORMAT: u32 = 1;
 
@@ -73,19 +74,22 @@ impl Ledger {
     }
 
     /// Notes a failed sync. This process remembers it even if it cannot be written down.
-    pub(super) fn record_failure(&self) -> Result<(), Problem> {
-        let _pen = self.take_pen();
+    pub(super) fn record_failure(&self) {
+        let _pen = lock(&self.pen);
         if self.has_failed() {
-            return Ok(());
+            return;
         }
         self.failures.fetch_add(1, SeqCst);
-        self.write(self.cleared.load(SeqCst))
+        if let Err(problem) = self.write(self.cleared.load(SeqCst)) {
+            let error = problem.of(Path::new(&self.image));
+            tracing::error!("{error}; a restart will forget it");
+        }
     }
 
     /// Lets syncs succeed again. That counts as one more failure, standing for all that followed the
     /// first: a host may have read the epoch between them.
     pub(super) fn clear(&self) -> Result<(), Problem> {
-        let _pen = self.take_pen();
+        let _pen = lock(&self.pen);
         if self.has_failed() {
             let failures = self.failures.fetch_add(1, SeqCst) + 1;
             // Where the failure was never written down, a directory that is still unwritable must
@@ -100,10 +104,6 @@ impl Ledger {
             self.cleared.store(failures, SeqCst);
         }
         Ok(())
-    }
-
-    fn take_pen(&self) -> MutexGuard<'_, ()> {
-        self.pen.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn write(&self, cleared: u64) -> Result<(), Problem> {

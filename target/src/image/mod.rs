@@ -14,7 +14,8 @@ use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::thread::{self, JoinHandle};
 
 use farblock_common::memory::Region;
 use farblock_common::port::Descriptor;
@@ -27,7 +28,7 @@ use self::error::{Problem, cannot_be};
 use self::identity::Identity;
 use self::ledger::Ledger;
 use crate::media::{Extent, Facts, Media};
-use crate::{Backend, ImageSpec};
+use crate::{Backend, ImageSpec, lock};
 
 /// What opening an image needs to know of the target.
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +53,9 @@ pub struct Image {
     allocates: bool,
     /// Whether it is mapped as a private copy, since a window cannot open onto read-only pages.
     is_copied: bool,
-    ledger: Ledger,
+    ledger: Arc<Ledger>,
+    /// The thread that last recorded a failed sync.
+    scribe: Mutex<Option<JoinHandle<()>>>,
     /// Never held across a system call, so that no reader waits for a disk.
     extent: RwLock<Extent>,
     growing: Mutex<()>,
@@ -136,7 +139,8 @@ impl Image {
                 && !backing.is_device(),
             is_copied: context.exposed && spec.read_only,
             backing,
-            ledger: Ledger::open(context.state_directory, key, &spec.path)?,
+            ledger: Arc::new(Ledger::open(context.state_directory, key, &spec.path)?),
+            scribe: Mutex::new(None),
             extent: RwLock::new(Extent {
                 size: 0,
                 stored: 0,
@@ -211,7 +215,7 @@ impl Image {
     /// Extends a file to `wanted` bytes, or else takes the size that the image has come to have.
     /// Returns the volume's size.
     pub fn grow(&self, wanted: Option<u64>) -> Result<u64, ImageError> {
-        let _alone = self.growing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _alone = lock(&self.growing);
         self.try_grow(wanted)
             .map_err(|problem| problem.of(&self.path))
     }
@@ -264,6 +268,9 @@ impl Image {
         if self.facts.read_only {
             return Ok(());
         }
+        // The process may be about to end.
+        let scribe = lock(&self.scribe).take();
+        let _ = scribe.map(JoinHandle::join);
         let synced = self.sync_through(&self.backing.file);
         synced.map_err(|problem| problem.of(&self.path))
     }
@@ -277,7 +284,7 @@ impl Image {
 
     fn sync_through(&self, file: &fs::File) -> Result<(), Problem> {
         let synced = file.sync_data().map_err(cannot_be("synced"));
-        synced.inspect_err(|_| self.note_failed_sync())
+        synced.inspect_err(|_| self.ledger.record_failure())
     }
 
     /// Lets flushes succeed again, once an operator has dealt with a failed sync.
@@ -309,9 +316,15 @@ impl Media for Image {
         self.ledger.has_failed()
     }
 
-    fn note_failed_sync(&self) {
-        if let Err(problem) = self.ledger.record_failure() {
-            tracing::error!("{}; a restart will forget it", problem.of(&self.path));
+    fn note_failed_sync(&self, then: Arc<dyn Fn() + Send + Sync>) {
+        let ledger = Arc::clone(&self.ledger);
+        let note = move || {
+            ledger.record_failure();
+            then();
+        };
+        match thread::Builder::new().spawn(note.clone()) {
+            Ok(scribe) => *lock(&self.scribe) = Some(scribe),
+            Err(_) => note(),
         }
     }
 

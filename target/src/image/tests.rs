@@ -223,6 +223,12 @@ fn what_was_cut_short_is_never_whole_again() {
     assert_problem!(image.grow(Some(2 * MIB)), Problem::Truncated);
 }
 
+fn fail_a_sync(image: &Image) {
+    let (noted, wait) = std::sync::mpsc::channel();
+    image.note_failed_sync(std::sync::Arc::new(move || noted.send(()).unwrap()));
+    wait.recv().unwrap();
+}
+
 #[test]
 fn a_failed_sync_outlasts_restarts_until_it_is_cleared() {
     let folder = Folder::on_disk();
@@ -231,7 +237,7 @@ fn a_failed_sync_outlasts_restarts_until_it_is_cleared() {
     assert_eq!(state(folder.image(MIB)), (false, first));
     assert!(!folder.path("state").exists());
 
-    folder.image(MIB).note_failed_sync();
+    fail_a_sync(&folder.image(MIB));
     let renamed = changed(folder.spec(None), |it| it.uuid = Some(Uuid::max()));
     let (failed, second) = state(folder.open(&renamed).unwrap());
     assert!(failed && second != first);
@@ -239,7 +245,7 @@ fn a_failed_sync_outlasts_restarts_until_it_is_cleared() {
     folder.image(MIB).clear_failed_sync().unwrap();
     let (failed, third) = state(folder.image(MIB));
     assert!(!failed && ![first, second].contains(&third));
-    folder.image(MIB).note_failed_sync();
+    fail_a_sync(&folder.image(MIB));
     assert!(![first, second, third].contains(&folder.image(MIB).cache_epoch()));
 
     let record = fs::read_dir(folder.path("state")).unwrap().next().unwrap();
@@ -252,7 +258,7 @@ fn a_failed_sync_that_cannot_be_written_down_still_counts() {
     let folder = Folder::on_disk();
     fs::write(folder.path("state"), "in the way").unwrap();
     let image = folder.image(MIB);
-    image.note_failed_sync();
+    fail_a_sync(&image);
     assert!(image.has_failed_sync());
     image.clear_failed_sync().unwrap();
     assert!(!image.has_failed_sync());

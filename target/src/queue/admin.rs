@@ -1,7 +1,5 @@
 //! Executes admin commands, and keeps the features.
 
-use std::time::Duration;
-
 use farblock_common::wire::extensions::Extensions;
 use farblock_common::wire::{
     AdminCommand, AsyncEvent, FeatureId, FeatureSelect, Notices, QueueCounts, Status,
@@ -9,7 +7,7 @@ use farblock_common::wire::{
 
 use super::Queue;
 use super::request::{Command, INVALID_FIELD, OUT_OF_SEQUENCE, Request, Step};
-use super::session::Session;
+use super::session::{Session, keep_alive};
 use crate::limits;
 use crate::node::Controller;
 use crate::worker::Context;
@@ -129,7 +127,7 @@ impl Queue {
         // An event that is due may have become wanted, or the keep-alive time shorter.
         cx.review_by(cx.now);
         if feature == FeatureId::KEEP_ALIVE_TIMER {
-            session.keep_alive = (value > 0).then(|| Duration::from_millis(value.into()));
+            session.keep_alive = keep_alive(value, session.store.is_none());
             return Ok(0);
         }
         session.with_controller(cx, |controller| match feature {

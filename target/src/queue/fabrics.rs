@@ -1,6 +1,7 @@
 //! Executes Fabrics commands: Connect, authentication and the properties.
 
-use std::time::{Duration, Instant};
+use std::mem;
+use std::time::Instant;
 
 use farblock_common::auth::{Authenticator, Outcome};
 use farblock_common::nqn::{Nqn, NqnError};
@@ -15,7 +16,7 @@ use zerocopy::FromBytes;
 use super::Queue;
 use super::identify::VERSION;
 use super::request::{Failure, INVALID_FIELD, OUT_OF_SEQUENCE, Request, Step};
-use super::session::{Session, Standing};
+use super::session::{Session, Standing, keep_alive};
 use crate::backend::Store;
 use crate::limits;
 use crate::node::{Claimant, Directory, Refusal};
@@ -145,11 +146,7 @@ impl Queue {
                 .may_join(&claimant, id, connect.queue)
                 .map(|()| id)?,
         };
-        let keep_alive = match connect.keep_alive_ms {
-            _ if !is_admin => None,
-            0 => volume.is_none().then_some(limits::DISCOVERY_KEEP_ALIVE),
-            ms => Some(Duration::from_millis(ms.into())),
-        };
+        let keep_alive = keep_alive(connect.keep_alive_ms, volume.is_none()).filter(|_| is_admin);
         let authenticator = grant.secret.map(|secret| {
             let Claimant {
                 subsystem, host, ..
@@ -198,6 +195,12 @@ impl Queue {
         cx: &mut Context,
         exchange: impl FnOnce(&mut Authenticator) -> Result<Step, Status>,
     ) -> Result<Step, Failure> {
+        // A step can take tens of milliseconds, and needs no secret. Many in one turn would keep the
+        // thread from its hosts' keep-alives.
+        if mem::replace(&mut cx.has_authenticated, true) {
+            cx.review_by(cx.now);
+            return Ok(Step::Park);
+        }
         let mut session = self.session.take().expect("a connected queue");
         let (step, outcome) = match &mut session.authenticator {
             Some(authenticator) => (exchange(authenticator), Some(authenticator.outcome())),

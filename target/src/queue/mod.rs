@@ -61,7 +61,7 @@ pub(crate) struct Queue {
     in_flight: Slab<Request>,
     /// With a task that has yielded or is blocked.
     paused: VecDeque<Request>,
-    /// Waiting for the directory to change.
+    /// Waiting for the next review, which follows any change in the directory.
     parked: Vec<Request>,
     /// How many of those in flight are with the ring.
     at_disk: usize,

@@ -6,10 +6,10 @@ use farblock_common::auth::Authenticator;
 use farblock_common::wire::extensions::Extensions;
 use farblock_common::wire::{ControllerId, Cqe, QueueId};
 
-use crate::OneSided;
 use crate::backend::Store;
 use crate::node::{Claimant, Directory};
 use crate::transport::Abilities;
+use crate::{OneSided, limits};
 
 /// How far a connected queue has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,5 +72,13 @@ impl Session {
         let atomics = one_sided == Some(OneSided::Atomic);
         useful.set(Extensions::ATOMICS, writable && atomics);
         (abilities.extensions & useful) | Extensions::FENCE | Extensions::CACHE_EPOCH
+    }
+}
+
+/// The keep-alive time that a host gets for the one it asks for. Anybody may discover, but not for ever.
+pub(super) fn keep_alive(asked_ms: u32, is_discovery: bool) -> Option<Duration> {
+    match asked_ms {
+        0 => is_discovery.then_some(limits::DISCOVERY_KEEP_ALIVE),
+        ms => Some(Duration::from_millis(ms.into())),
     }
 }

@@ -271,8 +271,9 @@ impl Media for Image {
         with(|world| world.disk.failed_sync)
     }
 
-    fn note_failed_sync(&self) {
+    fn note_failed_sync(&self, then: std::sync::Arc<dyn Fn() + Send + Sync>) {
         with(|world| world.disk.note_failed_sync());
+        then();
     }
 
     fn is_whole(&self) -> bool {
