@@ -5,7 +5,7 @@ from html import escape
 
 from .jobs import BY_NAME
 from .rounds import Report
-from .table import EMULATED, ratio, speed
+from .table import ratio, speed
 
 WIDTH, MARGIN = 760, 16
 BARS_LEFT, LONGEST_BAR, BAR = 215, 270, 13
@@ -40,13 +40,13 @@ def render(report: Report) -> str:
     for comparison in report["comparisons"]:
         if comparison["name"] in UNCHARTED:
             continue
-        title = comparison["title"] + (f" ({EMULATED})" if comparison["emulated"] else "")
+        title = comparison["title"] + (" (emulated)" if comparison["emulated"] else "")
         parts.append(_text(MARGIN, top + HEADING - 10, title, 'font-weight="bold"'))
         top += HEADING
         for row in comparison["rows"]:
             parts += _row(row, top)
             top += ROW
-    method = f"Medians of {report['rounds']} rounds. {report['environment']['initiator']}."
+    method = f"Medians of {report['rounds']} or more rounds. {report['environment']['initiator']}."
     parts.append(_text(MARGIN, top + MARGIN, method, 'font-size="11" fill="#57606a"'))
     height = top + 2 * MARGIN
     return "\n".join(

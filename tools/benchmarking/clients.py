@@ -49,7 +49,7 @@ def _mounted(rig: Rig, command: str) -> Iterator[Attachment]:
 
 def _source(rig: Rig, export: Export) -> str:
     """The option, the same for `farblock` and `nvme`, that picks the RDMA port to leave by."""
-    wanted = rig.options.source and export.transport == "rdma"
+    wanted = rig.options.source and export.transport == "rdma" and not export.short_cut
     return f"--host-traddr {rig.options.source}" if wanted else ""
 
 

@@ -1,7 +1,7 @@
 """What is compared with what, and the ratio that farblock aims for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from . import clients, jobs, servers
 from .jobs import Job
@@ -16,6 +16,8 @@ class Stack:
     store: Store = "memory"
     delay_ms: int = 0
     """Added each way on the lab's cable."""
+    short_cut: bool = False
+    """Whether RDMA stays inside one of the lab's devices, as TCP stays on loopback."""
 
     @property
     def settings(self) -> str:
@@ -96,6 +98,24 @@ def over_tcp(options: Options) -> dict[str, Comparison]:
             _one("spdk_nvme_perf", pinned, clients.SpdkPerf()),
             goals=_goals(1, 1),
         ),
+    }
+
+
+def _short_cut(comparison: Comparison) -> Comparison:
+    def inside(contender: Contender) -> Contender:
+        stacks = tuple(replace(stack, short_cut=True) for stack in contender.stacks)
+        return contender if contender is NBD else replace(contender, stacks=stacks)
+
+    return replace(comparison, ours=inside(comparison.ours), peer=inside(comparison.peer))
+
+
+def in_both_ways(name: str, comparison: Comparison) -> dict[str, Comparison]:
+    """The lab's cable puts every packet through the IP stack, so peers are met without it too."""
+    if not (in_lab() and name.startswith("rdma-")):
+        return {name: comparison}
+    return {
+        name: replace(_short_cut(comparison), title=f"{comparison.title}, on one device"),
+        f"{name}-cable": replace(comparison, title=f"{comparison.title}, across the cable"),
     }
 
 

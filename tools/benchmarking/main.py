@@ -40,7 +40,9 @@ def _prepare(options: Options) -> None:
 
 def _measure_here(options: Options, names: list[str]) -> Report:
     known = comparisons.over_tcp(options) | comparisons.over_rdma(options)
-    chosen = {name: known[name] for name in names if name != "footprint"}
+    chosen: dict[str, comparisons.Comparison] = {}
+    for name in filter(known.__contains__, names):
+        chosen |= comparisons.in_both_ways(name, known[name])
     if options.jobs:
         jobs = tuple(BY_NAME[job] for job in dict.fromkeys(options.jobs))
         chosen = {name: replace(comparison, jobs=jobs) for name, comparison in chosen.items()}
@@ -56,13 +58,14 @@ def _measure_here(options: Options, names: list[str]) -> Report:
 
 def _measure_in_lab(options: Options, names: list[str]) -> Report:
     """Runs this program again in one boot of the lab."""
+    options = replace(options, rounds=options.lab_rounds)
     passed = ("rounds", "seconds", "binary", "serve_options", "mount_options", "bench_options")
     arguments = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in passed]
     arguments += [f"--job={job}" for job in options.jobs or ()]
     arguments += ["--no-trial"] if options.no_trial else []
     script = 'exec "$@" --address "$RDMA_ADDR" --source "$RDMA_SOURCE" --output "$OUT" >/dev/null'
     again = ["sh", "-c", script, "sh", sys.executable, "tools/benchmark", *names, *arguments]
-    runs = 2 * len(names) * len(options.jobs or "1") * (options.rounds + 2)
+    runs = 4 * len(names) * len(options.jobs or "1") * (options.rounds + 2)
     with tempfile.TemporaryDirectory() as out:
         _call("tools/lab", "--timeout", 300 + runs * (options.seconds + 30), *again, OUT=out)
         return dict(json.loads(Path(out, "results.json").read_text()))
@@ -85,7 +88,8 @@ def _measure(options: Options) -> Report:
         _write(report, options.output)
         lab = _measure_in_lab(options, emulated)
         report["comparisons"] += lab["comparisons"]
-        report["environment"]["lab"] = lab["environment"]["initiator"] + ", Soft-RoCE"
+        machine = lab["environment"]["initiator"]
+        report["environment"]["lab"] = f"{machine}, Soft-RoCE; {lab['rounds']} rounds"
     return report
 
 

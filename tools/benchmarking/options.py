@@ -18,7 +18,7 @@ GROUPS = {"tcp": OVER_TCP, "rdma": OVER_RDMA}
 
 DESCRIPTION = """\
 Runs farblock and its peers in turn, on one image and the same cores, and writes a table,
-JSON and a chart. Without a name, every comparison runs, which takes about 15 minutes.
+JSON and a chart. Without a name, every comparison runs, which takes about 25 minutes.
 
   mount         fio through our mount, against nbdfuse and nbdkit
   ceiling       the same, against a FUSE file system that does nothing
@@ -46,6 +46,7 @@ class Options:
     names: list[str]
     jobs: list[str] | None
     rounds: int
+    lab_rounds: int
     seconds: int
     no_trial: bool
     build: bool
@@ -109,6 +110,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"run this job in place of the usual ones; may be repeated: {', '.join(BY_NAME)}",
     )
     add("--rounds", type=count, default=5, metavar="N", help="default: 5")
+    add("--lab-rounds", type=count, default=11, metavar="N", help="the lab is noisier; default: 11")
     add("--seconds", type=count, default=2, metavar="N", help="of each run; default: 2")
     add("--no-trial", action="store_true", help="do not search for each peer's best settings")
     add(

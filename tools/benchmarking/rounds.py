@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from . import jobs, usage
@@ -65,6 +65,7 @@ def running(rig: Rig, stack: Stack) -> Iterator[Running]:
             add = f"tc qdisc add dev {end} root netem delay {stack.delay_ms}ms"
             parts.enter_context(rig.target.setting(add, f"tc qdisc delete dev {end} root"))
         export = parts.enter_context(stack.server.serve(rig, rig.image(stack.store)))
+        export = replace(export, short_cut=stack.short_cut)
         yield Running(rig, export, parts.enter_context(stack.client.attach(rig, export)))
 
 

@@ -27,6 +27,7 @@ class Export:
     port: int = 0
     nqn: str = PEER_NQN
     process: Process | None = None
+    short_cut: bool = False
 
 
 class Server(Protocol):
