@@ -176,12 +176,12 @@ impl Histogram {
     }
 
     /// The upper bound of the bucket that holds this percentile, if it has one.
-    pub fn percentile(&self, percent: u64) -> Option<Duration> {
-        let rank = (self.count() * percent).div_ceil(100).max(1);
+    pub fn percentile(&self, percent: f64) -> Option<Duration> {
+        let rank = (self.count() as f64 * percent / 100.0).max(1.0);
         let mut seen = 0;
         let (bound, _) = self.buckets().find(|(_, count)| {
             seen += count;
-            seen >= rank
+            seen as f64 >= rank
         })?;
         bound
     }
@@ -203,11 +203,17 @@ mod tests {
     #[test]
     fn percentiles_are_bucket_bounds() {
         let meter = LatencyMeter::default();
-        assert_eq!(meter.histogram().percentile(50), None);
+        assert_eq!(meter.histogram().percentile(50.0), None);
         for micros in [0, 8, 9, 1000] {
             meter.record(Duration::from_micros(micros));
         }
-        let bound = |percent| meter.histogram().percentile(percent).unwrap().as_micros();
+        let bound = |percent: u8| {
+            meter
+                .histogram()
+                .percentile(percent.into())
+                .unwrap()
+                .as_micros()
+        };
         assert_eq!([25, 50, 75, 99].map(bound), [1, 8, 16, 1024]);
     }
 }

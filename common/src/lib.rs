@@ -7,6 +7,7 @@ pub mod auth;
 pub mod counters;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
+pub mod in_use;
 pub mod memory;
 pub mod nqn;
 pub mod pace;

@@ -20,6 +20,7 @@ pub struct Nqn(Arc<str>);
 
 /// Why some text is no NQN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum NqnError {
     /// It is empty.
     #[error("the NQN is empty; one looks like nqn.2026-12.com.example:name")]
@@ -63,6 +64,7 @@ impl Nqn {
     }
 
     /// The name of the volume `name` on the machine `hostname`.
+    #[doc(hidden)]
     pub fn for_volume(hostname: &str, name: &str) -> Result<Self, NqnError> {
         Self::new(&format!("{VOLUME_PREFIX}{hostname}:{name}"))
     }

@@ -55,6 +55,7 @@ impl fmt::Display for Transport {
 /// Where a target listens, and perhaps one of its volumes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
+#[non_exhaustive]
 pub struct Url {
     /// The fabric.
     pub transport: Transport,
@@ -68,6 +69,7 @@ pub struct Url {
 
 /// Why some text is no URL, and what to write instead.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum UrlError {
     /// It does not begin with a scheme.
     #[error("the URL names no transport; write tcp://{0} or rdma://{0}")]

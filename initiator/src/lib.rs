@@ -15,7 +15,10 @@
 //! A [`Session`] is the fast one. Like an io_uring, it takes many [`Request`]s and yields their
 //! [`Completion`]s, on the caller's thread, with no lock or allocation for each. Both ride through
 //! a lost connection: requests wait, and are sent again.
+//!
+//! What is documented here keeps working in later releases. Hidden items may change.
 
+#[doc(hidden)]
 pub mod bench;
 mod client;
 mod discovery;
@@ -34,11 +37,12 @@ mod session;
 mod status;
 mod system;
 
-pub use farblock_common::auth::Secret;
+pub use farblock_common::auth::{Secret, SecretError};
 pub use farblock_common::counters::{Counters, Histogram};
+pub use farblock_common::in_use::ExtensionsInUse;
 pub use farblock_common::memory::Buffer;
-pub use farblock_common::nqn::Nqn;
-pub use farblock_common::url::{Transport, Url};
+pub use farblock_common::nqn::{Nqn, NqnError};
+pub use farblock_common::url::{Transport, Url, UrlError};
 pub use uuid::Uuid;
 
 pub use client::Client;
@@ -49,4 +53,4 @@ pub use memory::Buffers;
 pub use options::Options;
 pub use request::{Completion, Request};
 pub use session::Session;
-pub use status::{Monitor, Namespace, Paths, State, Status};
+pub use status::{Monitor, Namespace, State, Status};

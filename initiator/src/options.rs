@@ -39,7 +39,7 @@ pub struct Options {
     pub extensions: bool,
     /// Whether to refuse our own writes.
     pub read_only: bool,
-    /// The UUID that the volume must have.
+    /// The UUID that the volume must have. Any other namespace of it is then left out.
     pub uuid: Option<Uuid>,
     /// Names this use of the volume. A farblock target first fences every earlier connection with
     /// the same name, so a restarted program is safe from its own late writes. No two live sessions

@@ -43,9 +43,9 @@ pub enum Request {
         /// Whether the target may free the storage, as in punching a hole.
         deallocate: bool,
     },
-    /// Replaces a 64-bit word if it has the expected value. It needs [`Paths::atomics`].
+    /// Replaces a 64-bit word if it has the expected value. It needs [`ExtensionsInUse::atomics`].
     ///
-    /// [`Paths::atomics`]: crate::Paths::atomics
+    /// [`ExtensionsInUse::atomics`]: crate::ExtensionsInUse::atomics
     CompareAndSwap {
         /// Where the word is: a multiple of 8.
         offset: u64,
@@ -54,9 +54,9 @@ pub enum Request {
         /// What it then becomes.
         new: u64,
     },
-    /// Adds to a 64-bit word, wrapping around. It needs [`Paths::atomics`].
+    /// Adds to a 64-bit word, wrapping around. It needs [`ExtensionsInUse::atomics`].
     ///
-    /// [`Paths::atomics`]: crate::Paths::atomics
+    /// [`ExtensionsInUse::atomics`]: crate::ExtensionsInUse::atomics
     FetchAndAdd {
         /// Where the word is: a multiple of 8.
         offset: u64,

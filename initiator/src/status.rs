@@ -7,7 +7,7 @@ use farblock_common::counters::Meter;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Counters, Histogram, Nqn, Url};
+use crate::{Counters, ExtensionsInUse, Histogram, Nqn, Url};
 
 /// One run of blocks on a target. A farblock volume has one; other targets may have several.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,47 +58,6 @@ impl fmt::Display for State {
     }
 }
 
-/// What the connection uses beyond plain NVMe over Fabrics. Each reconnect settles it anew.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Paths {
-    /// Commands complete by immediate data. Counted in `immediate_completions`.
-    pub immediate: bool,
-    /// Commands share SENDs. Counted in `bundled_commands`.
-    pub bundles: bool,
-    /// Large writes go into slots that the target advertises. Counted in `slot_writes`.
-    pub write_slots: bool,
-    /// Reads bypass the target's processor. Counted in `one_sided_reads`.
-    pub one_sided_reads: bool,
-    /// Compare-and-swap and fetch-and-add work. Counted in `atomics`.
-    pub atomics: bool,
-    /// Payloads are checked. Mismatches are counted in `checksum_errors`.
-    pub checksums: bool,
-    /// A reconnect fences the old connection, and need not wait it out.
-    pub fence: bool,
-    /// The target tells when it may have lost unflushed writes.
-    pub cache_epoch: bool,
-}
-
-impl Paths {
-    /// The names of those in use.
-    pub fn names(self) -> impl Iterator<Item = &'static str> {
-        let all = [
-            ("immediate", self.immediate),
-            ("bundles", self.bundles),
-            ("write_slots", self.write_slots),
-            ("one_sided_reads", self.one_sided_reads),
-            ("atomics", self.atomics),
-            ("checksums", self.checksums),
-            ("fence", self.fence),
-            ("cache_epoch", self.cache_epoch),
-        ];
-        all.into_iter()
-            .filter_map(|(name, used)| used.then_some(name))
-    }
-}
-
 /// A session at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -118,7 +77,7 @@ pub struct Status {
     /// How many entries each has.
     pub queue_size: u16,
     /// The extensions in use.
-    pub paths: Paths,
+    pub extensions: ExtensionsInUse,
     /// The volume's namespaces.
     pub namespaces: Vec<Namespace>,
     /// The work done on the I/O queues so far.
@@ -144,7 +103,7 @@ impl Monitor {
             last_error: None,
             io_queues: 0,
             queue_size: 0,
-            paths: Paths::default(),
+            extensions: ExtensionsInUse::default(),
             namespaces: Vec::new(),
             counters: Counters::default(),
             latency: Histogram::default(),

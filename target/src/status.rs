@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use farblock_common::counters::{Counters, Histogram};
+use farblock_common::in_use::ExtensionsInUse;
 use farblock_common::nqn::Nqn;
 use farblock_common::url::{Transport, Url};
 use serde::{Deserialize, Serialize};
@@ -99,8 +100,8 @@ pub struct HostStatus {
     pub read_only: bool,
     /// Whether it proved its name.
     pub authenticated: bool,
-    /// The extensions in force, in lower case.
-    pub extensions: Vec<String>,
+    /// The extensions that it was granted.
+    pub extensions: ExtensionsInUse,
     /// All work for it.
     #[serde(flatten)]
     pub work: Tally,

@@ -89,4 +89,8 @@ fn a_targets_limits_are_obeyed() {
     let jobs = [Job::new(4 * MIB, 1).size(4 * MIB), Job::new(KIB, 16)];
     fio::verify(&sandbox, &format!("{}.2", mount.file()), &jobs);
     sandbox.sh(&format!("cmp -n 1M {} /dev/zero", mount.file()));
+
+    let second = mount.status()["namespaces"][1]["uuid"].to_string();
+    let chosen = sandbox.mount(base, &format!("--uuid {second}"));
+    assert_eq!(sandbox.sh(&format!("ls {}", chosen.dir())), "disk.2\n");
 }

@@ -52,10 +52,10 @@ fn a_large_write_goes_through_a_slot_and_needs_no_rdma_read() {
     let _files = sandbox.ext4("files", "16M");
     let target = sandbox.serve(Rdma, "files/disk.img --size 3M --shared");
     let mount = sandbox.mount(&target.url(), "");
-    let paths = &mount.status()["paths"];
+    let extensions = &mount.status()["extensions"];
     assert!(
-        paths["write_slots"] == true && paths["one_sided_reads"] == false,
-        "{paths}"
+        extensions["write_slots"] == true && extensions["one_sided_reads"] == false,
+        "{extensions}"
     );
 
     let before = target.counters();
@@ -88,10 +88,10 @@ fn a_large_write_goes_through_a_slot_and_needs_no_rdma_read() {
 fn one_sided_reads_see_the_writes_of_every_host() {
     let (sandbox, _files, target) = in_memory("--size 3M --one-sided read");
     let mount = sandbox.mount(&target.url(), "");
-    let paths = &mount.status()["paths"];
+    let extensions = &mount.status()["extensions"];
     assert!(
-        paths["one_sided_reads"] == true && paths["write_slots"] == false,
-        "{paths}"
+        extensions["one_sided_reads"] == true && extensions["write_slots"] == false,
+        "{extensions}"
     );
 
     let jobs = [
@@ -213,7 +213,7 @@ fn checksums_take_the_standard_path() {
     assert_same(&back, &data);
     let status = checked.monitor().status();
     assert!(
-        status.paths.checksums && !status.paths.one_sided_reads,
+        status.extensions.checksums && !status.extensions.one_sided_reads,
         "{status:?}"
     );
     assert_eq!(status.counters.one_sided_reads, 0);

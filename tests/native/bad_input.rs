@@ -109,11 +109,13 @@ fn the_port_is_taken() {
 fn the_network_needs_an_allow_option() {
     let sandbox = Sandbox::new();
     for url in ["tcp://0.0.0.0:0", "rdma://127.0.0.1:0"] {
-        serve_is_refused(
-            &sandbox,
-            &format!("new.img --size 1M --listen {url}"),
-            &["--allow-host"],
-        );
+        for volume in ["new.img --size 1M", ""] {
+            serve_is_refused(
+                &sandbox,
+                &format!("{volume} --listen {url}"),
+                &["--allow-host"],
+            );
+        }
     }
 }
 

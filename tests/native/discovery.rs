@@ -7,7 +7,7 @@ use serde_json::Value;
 const HOST: &str = "nqn.2026-12.io.farblock:known";
 
 fn discover(sandbox: &Sandbox, arguments: &str) -> Vec<Value> {
-    let volumes = sandbox.json(&format!("farblock discover {arguments} --json"));
+    let volumes = &sandbox.json(&format!("farblock discover {arguments} --json"))["volumes"];
     volumes.as_array().expect("a list of volumes").clone()
 }
 

@@ -166,8 +166,8 @@ impl Host {
 
     fn work(&mut self, model: &mut Model) {
         let process = self.process.as_mut().expect("it runs");
-        let paths = || process.session.monitor().status().paths;
-        let atomics = *process.atomics.get_or_insert_with(|| paths().atomics);
+        let extensions = || process.session.monitor().status().extensions;
+        let atomics = *process.atomics.get_or_insert_with(|| extensions().atomics);
         while self.left > 0 && process.outstanding.len() < self.plan.depth {
             if world::now() < self.resting_until {
                 return process.thread.wake_at(self.resting_until);

@@ -127,7 +127,7 @@ fn render(report: &Report) -> String {
         ("IOPS", format!("{iops:.0} ({ios} in {seconds:.2} s)")),
         ("MiB/s", format!("{mib_per_s:.1}")),
         ("latency, µs", latency),
-        ("extensions", output::list(report.paths.names())),
+        ("extensions", output::list(report.extensions.names())),
     ];
     let counted = report.counters.fields().filter(|(_, _, count)| *count > 0);
     let counted = counted.map(|(name, _, count)| (name, count.to_string()));

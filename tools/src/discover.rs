@@ -25,7 +25,7 @@ impl Discover {
         let options = self.connection.options()?;
         let volumes = farblock_initiator::discover(&self.url, &options).map_err(|e| refusal(&e))?;
         if self.json {
-            return output::print_json(&volumes);
+            return output::print_json(&serde_json::json!({ "volumes": volumes }));
         }
         if volumes.is_empty() {
             let host = options

@@ -38,12 +38,17 @@ pub fn list(items: impl Iterator<Item = impl Display>) -> String {
         .unwrap_or_else(|| "none".into())
 }
 
+/// An uptime, in whole seconds.
+pub fn uptime(seconds: f64) -> String {
+    format_duration(std::time::Duration::try_from_secs_f64(seconds.trunc()).unwrap_or_default())
+}
+
 /// The rows of a status that tell of the work done.
 pub fn work(counters: &Counters, latency: &Histogram) -> [(&'static str, String); 6] {
     let moved = |count, bytes| format!("{count}, {}", format_size(bytes));
-    let under = |percent| {
+    let under = |percent: u8| {
         latency
-            .percentile(percent)
+            .percentile(f64::from(percent))
             .map_or("-".into(), format_duration)
     };
     let (errors, damaged) = (counters.errors, counters.checksum_errors);

@@ -29,6 +29,7 @@ pub struct Secret {
 
 /// Why some text is no secret. It never quotes the text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum SecretError {
     /// It has not the form of one.
     #[error("a secret is one line of the form DHHC-1:00:...:; make one with `farblock gen-key`")]
@@ -78,6 +79,7 @@ impl Secret {
     }
 
     /// The secret as text, to be stored or shown to its owner.
+    #[doc(hidden)]
     pub fn reveal(&self) -> Zeroizing<String> {
         let checked = Key::new([&self.key[..], &crc32fast::hash(&self.key).to_le_bytes()].concat());
         let encoded = Zeroizing::new(STANDARD.encode(&checked));

@@ -73,6 +73,7 @@ impl Buffer {
 }
 
 /// Gives up sole access, so that transfers can share the memory.
+#[doc(hidden)]
 impl From<Buffer> for Span {
     fn from(buffer: Buffer) -> Self {
         buffer.0
@@ -80,6 +81,7 @@ impl From<Buffer> for Span {
 }
 
 /// Takes sole access back, once no other span claims the lease.
+#[doc(hidden)]
 impl TryFrom<Span> for Buffer {
     type Error = Span;
 

@@ -13,7 +13,9 @@ use farblock_common::units::format_size;
 use serde::Serialize;
 
 use self::latency::Samples;
-use crate::{Buffer, ConnectError, Counters, Error, Options, Paths, Request, Session, Url};
+use crate::{
+    Buffer, ConnectError, Counters, Error, ExtensionsInUse, Options, Request, Session, Url,
+};
 
 pub use latency::Latency;
 
@@ -49,7 +51,7 @@ pub struct Report {
     /// How long they took.
     pub latency_us: Latency,
     /// The extensions that were in use.
-    pub paths: Paths,
+    pub extensions: ExtensionsInUse,
     /// The work that they took.
     pub counters: Counters,
 }
@@ -79,7 +81,7 @@ pub enum BenchError {
 struct Tally {
     samples: Samples,
     elapsed: Duration,
-    paths: Paths,
+    extensions: ExtensionsInUse,
     counters: Counters,
 }
 
@@ -117,7 +119,7 @@ pub fn run(url: &Url, options: &Options, load: &Load) -> Result<Report, BenchErr
         ios,
         seconds,
         latency_us: total.samples.summary(),
-        paths: total.paths,
+        extensions: total.extensions,
         counters: total.counters,
     })
 }
@@ -197,7 +199,7 @@ impl Job {
         Ok(Tally {
             samples,
             elapsed,
-            paths: status.paths,
+            extensions: status.extensions,
             counters: status.counters,
         })
     }

@@ -11,6 +11,7 @@ use crate::Error;
 pub enum MountError {
     /// The mount point is missing, or no directory.
     #[error("cannot mount on {}: {source}; name a directory that exists", directory.display())]
+    #[non_exhaustive]
     Directory {
         /// The mount point.
         directory: PathBuf,
@@ -26,6 +27,7 @@ pub enum MountError {
         directory.display(),
         source.to_string().trim_end()
     )]
+    #[non_exhaustive]
     Fuse {
         /// The mount point.
         directory: PathBuf,
@@ -37,6 +39,7 @@ pub enum MountError {
     Busy(PathBuf),
     /// Unmounting failed for another reason.
     #[error("cannot unmount {}: {source}", directory.display())]
+    #[non_exhaustive]
     Unmount {
         /// The mount point.
         directory: PathBuf,

@@ -44,6 +44,7 @@ use self::tree::{Access, Terms, Tree};
 use crate::{Namespace, Session};
 
 pub use error::MountError;
+#[doc(hidden)]
 pub use point::{check_mount_point, remove_dead_mount};
 
 /// How many asynchronous requests the kernel hands over at once.

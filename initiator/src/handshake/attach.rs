@@ -12,7 +12,7 @@ use farblock_common::wire::{
 use super::{Controller, Found, Payload, Result};
 use crate::ConnectErrorKind::{NoSuchVolume, Protocol, Unsupported, WrongVolume};
 use crate::fabric::Settings;
-use crate::{Paths, Transport};
+use crate::{ExtensionsInUse, Transport};
 
 /// Larger requests are split, so that their parts overlap in time.
 const LARGEST_TRANSFER: u32 = 1 << 20;
@@ -53,7 +53,7 @@ pub(crate) struct Attachment {
     pub granted: Extensions,
     pub namespaces: Vec<Found>,
     pub limits: Limits,
-    pub paths: Paths,
+    pub in_use: ExtensionsInUse,
     pub io_queues: u16,
     pub queue_size: u16,
     /// Whether it tells when a namespace changes.
@@ -74,7 +74,7 @@ impl Attachment {
         let granularity = Duration::from_millis(100) * identity.kas.get().clamp(10, 100).into();
         Doubt {
             until: now + options.keep_alive * periods + granularity,
-            fenceable: self.paths.fence,
+            fenceable: self.in_use.fence,
         }
     }
 }
@@ -106,22 +106,17 @@ impl Controller {
         for _ in 0..io_queues {
             access &= self.connect_io_queue(queue_size, granted).await?;
         }
-        let paths = Paths {
-            immediate: granted.contains(Extensions::IMMEDIATE),
-            bundles: granted.contains(Extensions::BUNDLES),
-            write_slots: granted.contains(Extensions::WRITE_SLOTS),
-            one_sided_reads: access.contains(Access::READ),
-            atomics: access.contains(Access::ATOMIC),
-            checksums: self.wire.plan.options.checksums,
-            fence: fences,
-            cache_epoch: granted.contains(Extensions::CACHE_EPOCH),
-        };
+        let mut in_use = ExtensionsInUse::from(granted);
+        in_use.one_sided_reads = access.contains(Access::READ);
+        in_use.atomics = access.contains(Access::ATOMIC);
+        // Over TCP they are the standard's digests.
+        in_use.checksums = self.wire.plan.options.checksums;
         Ok(Attachment {
             controller: Rc::new(self),
             granted,
             namespaces,
             limits,
-            paths,
+            in_use,
             io_queues,
             queue_size,
             notifies,

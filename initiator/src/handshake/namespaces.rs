@@ -56,6 +56,12 @@ impl Controller {
         for id in ids {
             all.extend(self.namespace(id, granted).await?);
         }
+        // A caller that named a UUID must not end up writing to that namespace's neighbour.
+        let wanted = self.wire.plan.options.uuid;
+        let is_wanted = |found: &Found| wanted.is_some() && found.namespace.uuid == wanted;
+        if all.iter().any(is_wanted) {
+            all.retain(is_wanted);
+        }
         Ok(all)
     }
 

@@ -255,7 +255,7 @@ impl Keeper {
             self.monitor.meter.reconnects.bump();
         }
         let mut status = self.monitor.edit();
-        (status.nqn, status.paths) = (place.subsystem.clone(), attachment.paths);
+        (status.nqn, status.extensions) = (place.subsystem.clone(), attachment.in_use);
         (status.io_queues, status.queue_size) = (attachment.io_queues, attachment.queue_size);
         drop(status);
 

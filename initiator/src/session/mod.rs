@@ -183,7 +183,7 @@ impl Session {
 
     /// Makes [`wait`](Self::wait) return, once, when a descriptor is readable. Keep it open until
     /// then. While one watch is pending, another call does nothing.
-    pub fn watch(&mut self, descriptor: impl AsFd) {
+    pub fn watch(&mut self, descriptor: &impl AsFd) {
         self.watch.arm(&mut *self.ring, Descriptor::of(descriptor));
     }
 

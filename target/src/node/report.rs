@@ -72,7 +72,6 @@ impl Directory {
 }
 
 fn host(id: ControllerId, controller: &Controller) -> HostStatus {
-    let extensions = controller.extensions.iter_names();
     HostStatus {
         nqn: controller.claimant.host.clone(),
         controller: id.0,
@@ -81,7 +80,7 @@ fn host(id: ControllerId, controller: &Controller) -> HostStatus {
         io_queues: controller.io_seats().count(),
         read_only: controller.grant.read_only,
         authenticated: controller.grant.secret.is_some(),
-        extensions: extensions.map(|(name, _)| name.to_lowercase()).collect(),
+        extensions: controller.extensions.into(),
         work: controller.tally(),
     }
 }

@@ -50,6 +50,11 @@ impl Target {
         rules::check_all(&settings.listen, volumes)
     }
 
+    /// Says whether the listeners suit a target that has been told to allow nobody.
+    pub fn check_private(settings: &Settings) -> Result<(), Error> {
+        rules::check_loopback(&settings.listen)
+    }
+
     /// Opens the volumes and starts serving them. A failure leaves no new image behind.
     pub fn start(settings: Settings, volumes: Vec<VolumeSpec>) -> Result<Self, Error> {
         Self::check(&settings, &volumes)?;

@@ -62,11 +62,8 @@ pub(super) fn check_volume(
 }
 
 pub(super) fn check_all(listen: &[Url], volumes: &[VolumeSpec]) -> Result<(), Error> {
-    if !volumes.is_empty()
-        && volumes.iter().all(|spec| spec.policy.is_private())
-        && let Some(url) = listen.iter().find(|url| !is_loopback(url))
-    {
-        return Err(Error::NeedsAllow(url.clone()));
+    if !volumes.is_empty() && volumes.iter().all(|spec| spec.policy.is_private()) {
+        check_loopback(listen)?;
     }
     let mut earlier = Vec::new();
     for spec in volumes {
@@ -74,6 +71,11 @@ pub(super) fn check_all(listen: &[Url], volumes: &[VolumeSpec]) -> Result<(), Er
         earlier.push((spec.name.clone(), nqn));
     }
     Ok(())
+}
+
+pub(super) fn check_loopback(listen: &[Url]) -> Result<(), Error> {
+    let open = listen.iter().find(|url| !is_loopback(url));
+    open.map_or(Ok(()), |url| Err(Error::NeedsAllow(url.clone())))
 }
 
 /// Whether only this machine can reach it. RDMA cannot tell who is at the other end, so it never is.

@@ -179,7 +179,7 @@ impl Running {
             Query::Status => Ok(Answer::Status(Box::new(MountStatus {
                 directory: self.directory.to_string_lossy().into_owned(),
                 pid: std::process::id(),
-                uptime_s: self.since.elapsed().as_secs(),
+                uptime_s: self.since.elapsed().as_secs_f64(),
                 session: self.monitor.status(),
             }))),
             Query::Unmount { force: true } => {

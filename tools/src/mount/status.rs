@@ -1,9 +1,8 @@
 //! What a mount says of itself.
 
 use std::path::Path;
-use std::time::Duration;
 
-use farblock_common::units::{format_duration, format_size};
+use farblock_common::units::format_size;
 use farblock_initiator::{Namespace, State, Status};
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +16,7 @@ use crate::{discover, output};
 pub struct MountStatus {
     pub directory: String,
     pub pid: u32,
-    pub uptime_s: u64,
+    pub uptime_s: f64,
     #[serde(flatten)]
     pub session: Status,
 }
@@ -39,7 +38,7 @@ pub fn render(mount: &MountStatus) -> String {
         (state, Some(error)) if state != State::Connected => format!("{state}: {error}"),
         (state, _) => state.to_string(),
     };
-    let uptime = format_duration(Duration::from_secs(mount.uptime_s));
+    let uptime = output::uptime(mount.uptime_s);
     let head = [
         (
             "mount",
@@ -54,15 +53,15 @@ pub fn render(mount: &MountStatus) -> String {
         .namespaces
         .iter()
         .map(|namespace| ("  file", file(namespace)));
-    let paths = [
+    let extensions = [
         (
             "  queues",
             format!("{} of {} entries", session.io_queues, session.queue_size),
         ),
-        ("  extensions", output::list(session.paths.names())),
+        ("  extensions", output::list(session.extensions.names())),
     ];
     let work = output::work(&session.counters, &session.latency);
-    let rows = head.into_iter().chain(files).chain(paths).chain(work);
+    let rows = head.into_iter().chain(files).chain(extensions).chain(work);
     output::table(rows.map(|(name, value)| [name.into(), value]))
 }
 

@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long)]
     pub wait_for_address: bool,
 
-    /// How many threads serve I/O. [default: one for each core that memory allows]
+    /// How many threads serve I/O. [default: one for each core, up to 8, as memory allows]
     #[arg(long, value_name = "N", value_parser = values::threads)]
     pub threads: Option<NonZeroUsize>,
 

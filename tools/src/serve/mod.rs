@@ -106,6 +106,10 @@ fn configure(args: &Args) -> Outcome<Config> {
         wait_for_address: args.wait_for_address || args.config.is_some(),
         state_directory: state_directory(),
     };
+    if args.config.is_none() && args.volume == VolumeOptions::default() {
+        // Also where the volumes are yet to be added.
+        Target::check_private(&settings)?;
+    }
     Target::check(&settings, &file.volumes).map_err(|error| match &args.config {
         Some(path) => in_terms_of(path, &error),
         None => error.into(),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use farblock_common::units::{format_duration, format_size};
+use farblock_common::units::format_size;
 use farblock_target::{HostStatus, Tally, Trouble, VolumeStatus};
 
 use crate::output;
@@ -13,7 +13,7 @@ type Row = (&'static str, String);
 
 /// Rates are those between `earlier` and `now`.
 pub fn render(now: &Report, earlier: &Report) -> String {
-    let uptime = format_duration(Duration::from_secs(seconds(now.uptime_s).as_secs()));
+    let uptime = output::uptime(now.uptime_s);
     let (pid, version, threads) = (now.pid, &now.version, now.target.threads);
     let mut rows = vec![
         (
@@ -96,7 +96,12 @@ fn link(host: &HostStatus) -> String {
         Some(format!("I/O queues: {}", host.io_queues)),
         host.read_only.then(|| "read-only".into()),
         host.authenticated.then(|| "authenticated".into()),
-        (!host.extensions.is_empty()).then(|| format!("extensions: {}", host.extensions.join(" "))),
+        (host.extensions.names().next()).map(|_| {
+            format!(
+                "extensions: {}",
+                host.extensions.names().collect::<Vec<_>>().join(" ")
+            )
+        }),
     ];
     facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
