@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use farblock_initiator::{Client, Error, Options, Request, Session};
 use farblock_tests::Transport::Rdma;
+use farblock_tests::faults::wait_until_deserted;
 use farblock_tests::fio::{self, Job, Load};
 use farblock_tests::linux::Host;
 use farblock_tests::{
@@ -251,4 +252,6 @@ fn an_atomic_that_is_cut_off_is_never_sent_again() {
     cable.mend();
     assert_eq!(outcome, Err(Error::OutcomeUnknown));
     assert_eq!(client.fetch_and_add(0, 0), Ok(2));
+    client.close().unwrap();
+    wait_until_deserted(&target);
 }

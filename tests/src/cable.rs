@@ -2,15 +2,16 @@
 //!
 //! Adding or deleting a queueing discipline fails the sends of that moment. Soft-RoCE then puts their
 //! queue pairs in error, and if one is its connection manager's, the device never connects again.
-//! So netem is added once, while the cable is quiet, and from then on only changed.
+//! So netem comes and goes while the cable is quiet, and in between is only changed. It cannot stay
+//! for later tests: it reorders packets, and under load Soft-RoCE's resending breaks connections.
 
 use crate::Sandbox;
 
-/// The lab's cable, which is mended when this is dropped.
+/// The lab's cable. Make it before connecting, and drop it after every connection has ended.
 pub struct Cable(Sandbox);
 
 impl Cable {
-    /// Takes hold of it. Do so before connecting.
+    /// Takes hold of it.
     pub fn new(sandbox: &Sandbox) -> Self {
         sandbox.sh(&losing(0, 0));
         Self(sandbox.clone())
@@ -34,7 +35,8 @@ impl Cable {
 
 impl Drop for Cable {
     fn drop(&mut self) {
-        self.0.clean_up(&losing(0, 0));
+        self.0
+            .clean_up("tc qdisc delete dev cable0 root; tc qdisc delete dev cable1 root");
     }
 }
 
