@@ -46,7 +46,7 @@ fn every_command_works_over_tcp_with_digests() {
 #[test]
 fn queues_of_any_size_run_saturated() {
     for transport in [Rdma, Tcp] {
-        let (sandbox, mut log) = (Sandbox::new(), KernelLog::watch());
+        let (sandbox, mut log) = (Sandbox::new().off_the_cable(), KernelLog::watch());
         let target = sandbox.serve(transport, "disk.img --size 8M");
         for size in [16, 1024] {
             let host = connect(
@@ -156,7 +156,7 @@ fn xfs_and_ext4_work_on_the_disk() {
         (Tcp, "xfs", "320M", "xfs_repair -n"),
     ];
     for (transport, kind, size, check) in cases {
-        let (sandbox, mut log) = (Sandbox::new(), KernelLog::watch());
+        let (sandbox, mut log) = (Sandbox::new().off_the_cable(), KernelLog::watch());
         let target = sandbox.serve(transport, &format!("disk.img --size {size}"));
         let host = connect(&sandbox, &target, "");
         let disk = host.disk();

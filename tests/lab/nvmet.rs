@@ -41,7 +41,7 @@ fn every_command_works_over_tcp_with_digests() {
 
 #[test]
 fn queues_of_any_size_run_saturated() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::new().off_the_cable();
     sandbox.sh("truncate -s 8M disk.img");
     let device = sandbox.loop_device("disk.img");
     for transport in [Rdma, Tcp] {
@@ -63,7 +63,7 @@ fn queues_of_any_size_run_saturated() {
 /// One queue, no data in capsules, two namespaces, large blocks, and a limit on transfers.
 #[test]
 fn a_targets_limits_are_obeyed() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::new().off_the_cable();
     sandbox.sh("truncate -s 1M first.img; truncate -s 4M second.img");
     let devices =
         ["first.img", "--sector-size 4096 second.img"].map(|file| sandbox.loop_device(file));

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-use crate::transport::across_cable;
 use crate::{Counters, Process, Sandbox, wait_until, within};
 
 /// A mounted volume. It is a [`Process`], so it can be killed, frozen and stopped.
@@ -27,7 +26,7 @@ impl Sandbox {
         self.sh(&format!("mkdir {dir}"));
         let command = format!(
             "farblock mount {url} {dir} -f {} {options}",
-            across_cable(url)
+            self.across_cable(url)
         );
         let volume = url.split('/').nth(3).filter(|volume| !volume.is_empty());
         let volume = volume

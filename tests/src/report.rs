@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use crate::Sandbox;
-use crate::transport::across_cable;
 
 /// One reading of an end's counters.
 #[derive(Clone, Debug)]
@@ -43,7 +42,7 @@ impl Sandbox {
     pub fn bench(&self, url: &str, options: &str) -> Value {
         self.json(&format!(
             "farblock bench {url} --json {} {options}",
-            across_cable(url)
+            self.across_cable(url)
         ))
     }
 }

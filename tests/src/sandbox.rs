@@ -14,7 +14,7 @@ use rustix::mount::{UnmountFlags, unmount};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Outcome, Process};
+use crate::{Outcome, Process, Transport, in_lab, lab_source};
 
 /// An ordinary user that every system has.
 pub const NOBODY: u32 = 65534;
@@ -54,6 +54,7 @@ pub struct Sandbox {
     /// The commands that lead up to the shell, such as `prlimit`.
     prefix: Vec<String>,
     env: BTreeMap<String, String>,
+    crosses_cable: bool,
 }
 
 impl Sandbox {
@@ -70,6 +71,7 @@ impl Sandbox {
             }),
             prefix: Vec::new(),
             env: BTreeMap::new(),
+            crosses_cable: in_lab(),
         };
         fs::create_dir(sandbox.path(".logs")).unwrap();
         sandbox.with_home(
@@ -97,6 +99,22 @@ impl Sandbox {
         let mut view = self.clone();
         view.env.insert(name.to_owned(), value.to_owned());
         view
+    }
+
+    /// The same folder, whose RDMA connections stay within one of the lab's devices. That nearly
+    /// halves the time of a test that moves much data.
+    pub fn off_the_cable(mut self) -> Self {
+        self.crosses_cable = false;
+        self
+    }
+
+    /// The option, the same for `farblock` and `nvme`, that takes a connection across the cable.
+    pub(crate) fn across_cable(&self, url: &str) -> String {
+        if self.crosses_cable && url.contains(&Transport::Rdma.address().to_string()) {
+            format!("--host-traddr {}", lab_source())
+        } else {
+            String::new()
+        }
     }
 
     /// The same folder, with limits as `prlimit` spells them, such as `--nofile=64`.

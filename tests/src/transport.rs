@@ -65,12 +65,3 @@ pub fn address_of(url: &str) -> SocketAddr {
     let address = url.split('/').nth(2).and_then(|part| part.parse().ok());
     address.unwrap_or_else(|| panic!("no address and port in {url}"))
 }
-
-/// The option, the same for `farblock` and `nvme`, that takes a connection across the cable.
-pub(crate) fn across_cable(url: &str) -> String {
-    if in_lab() && url.contains(&Transport::Rdma.address().to_string()) {
-        format!("--host-traddr {}", lab_source())
-    } else {
-        String::new()
-    }
-}

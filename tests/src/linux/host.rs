@@ -4,7 +4,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{entries, load_module};
-use crate::transport::across_cable;
 use crate::{Sandbox, address_of, wait_for, wait_until};
 
 /// The options by which `nvme` reaches the target of a URL. The transport's driver is loaded.
@@ -17,7 +16,7 @@ pub fn nvme_options(sandbox: &Sandbox, url: &str) -> String {
         "-t {transport} -a {} -s {} {}",
         address.ip(),
         address.port(),
-        across_cable(url)
+        sandbox.across_cable(url)
     )
 }
 

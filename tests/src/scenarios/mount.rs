@@ -88,7 +88,7 @@ fn every_shape() -> Vec<Job> {
 }
 
 fn fio_verifies(transport: Transport, backend: &str, options: &str) {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::new().off_the_cable();
     let _store = match backend {
         "mmap" => sandbox.tmpfs("store", "32M"),
         _ => sandbox.ext4("store", "64M"),
@@ -206,7 +206,7 @@ pub fn a_file_system_outlasts_both_ends(transport: Transport) {
 
 /// Two volumes of one target, one of them used by two hosts at once, keep their data apart.
 pub fn hosts_and_volumes_work_side_by_side(transport: Transport) {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::new().off_the_cable();
     let target = sandbox.serve(
         transport,
         "first.img second.img --size 2M --shared --threads 2",
@@ -245,7 +245,7 @@ pub fn hosts_and_volumes_work_side_by_side(transport: Transport) {
 
 /// A queue of any size keeps working with far more I/O waiting than it has room for.
 pub fn queues_of_any_size_run_saturated(transport: Transport) {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::new().off_the_cable();
     let target = sandbox.serve(transport, "disk.img --size 8M");
     for size in [16, 1024] {
         let mount = sandbox.mount(
@@ -269,7 +269,9 @@ pub fn saturate(sandbox: &Sandbox, volume: &str) {
 /// With polling off, every I/O runs the race between arming a queue and its next completion.
 pub fn no_wake_up_is_lost(transport: Transport) {
     const IOS: u64 = 20_000;
-    let sandbox = Sandbox::new().with_env("FARBLOCK_POLL_US", "0");
+    let sandbox = Sandbox::new()
+        .off_the_cable()
+        .with_env("FARBLOCK_POLL_US", "0");
     let target = sandbox.serve(transport, "disk.img --size 8M");
     // A keep-alive would rescue a sleeper.
     let mount = sandbox.mount(&target.url(), "--keep-alive-tmo 3600");
@@ -286,7 +288,7 @@ pub fn no_wake_up_is_lost(transport: Transport) {
 
 /// Neither end needs root, and the two together fit in the usual 8 MiB of locked memory.
 pub fn an_ordinary_user_runs_both_ends(transport: Transport) {
-    let sandbox = Sandbox::new().as_user(NOBODY);
+    let sandbox = Sandbox::new().off_the_cable().as_user(NOBODY);
     // Too large to be registered whole, although it is in memory and allocated.
     let target = sandbox.serve(transport, "disk.img --size 32M --preallocate");
     let mount = sandbox.mount(&target.url(), "");
