@@ -18,7 +18,7 @@ GROUPS = {"tcp": OVER_TCP, "rdma": OVER_RDMA}
 
 DESCRIPTION = """\
 Runs farblock and its peers in turn, on one image and the same cores, and writes a table,
-JSON and a chart. Without a name, every comparison runs, which takes about 25 minutes.
+JSON and a chart. Without a name, every comparison runs, which takes about 20 minutes.
 
   mount         fio through our mount, against nbdfuse and nbdkit
   ceiling       the same, against a FUSE file system that does nothing
