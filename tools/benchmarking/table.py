@@ -83,8 +83,8 @@ def render(report: Report) -> str:
         lines += _footprint(report["footprint"])
     lines += [
         (
-            f"Medians of {report['rounds']} interleaved rounds of {report['seconds']} s, ± half their"
-            " range. Pairs are farblock / peer."
+            f"Medians of {report['rounds']} interleaved rounds of {report['seconds']} s, ± half"
+            " their range. Pairs are farblock / peer."
         ),
         "CPU time is the whole of every machine's, the load generator's included. Memory is a",
         "process's peak, less the image's pages.",
