@@ -6,7 +6,7 @@ use farblock_common::port::rdma::{Message, Work};
 use farblock_common::wire::{IoCommand, Lba, NamespaceId, Remote, Sgl};
 use farblock_target::limits;
 use farblock_tests::Transport::Rdma;
-use farblock_tests::faults::{Holdings, load};
+use farblock_tests::faults::limits::assert_a_shortage_harms_nobody;
 use farblock_tests::scenarios::refusals::mount_is_refused;
 use farblock_tests::{MIB, NOBODY, RawRdmaHost, Sandbox, wait_until};
 use zerocopy::IntoBytes;
@@ -15,23 +15,16 @@ use zerocopy::IntoBytes;
 fn out_of_locked_memory_a_newcomer_is_refused_and_nobody_harmed() {
     let sandbox = Sandbox::new().as_user(NOBODY);
     let target = sandbox.serve(Rdma, "disk.img --size 1M --threads 1");
-    let mount = sandbox.mount(&target.url(), "");
-    let fio = load(&sandbox, &mount);
-    let before = Holdings::of(&target);
-
     let limit = |option: &str| sandbox.sh(&format!("prlimit --pid {} {option}", target.id()));
-    // A further connection through the same device needs no descriptor.
-    limit("--nofile=8:");
-    sandbox.mount(&target.url(), "").unmount();
-    limit("--memlock=0:");
-    mount_is_refused(&sandbox, &target.url(), &["resources"]);
-    fio.wait_for_progress();
-
-    limit(&format!("--memlock={}:", 8 * MIB));
-    before.wait_for_return(&target);
-    sandbox.mount(&target.url(), "").unmount();
-    fio.finish();
-    assert_eq!(mount.counters().get("reconnects"), 0);
+    let exhaust = || {
+        // A further connection through the same device needs no descriptor.
+        limit("--nofile=8:");
+        sandbox.mount(&target.url(), "").unmount();
+        limit("--memlock=0:");
+        mount_is_refused(&sandbox, &target.url(), &["resources"]);
+    };
+    let relieve = |()| drop(limit(&format!("--memlock={}:", 8 * MIB)));
+    assert_a_shortage_harms_nobody(&sandbox, &target, exhaust, relieve);
 }
 
 /// They post no receive for their first response, so the data behind it never leaves the target.

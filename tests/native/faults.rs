@@ -7,8 +7,9 @@ use std::os::unix::fs::FileExt;
 use farblock_common::wire::pdu::Pdu;
 use farblock_common::wire::{CommandId, IoCommand, Lba, NamespaceId, Sgl};
 use farblock_tests::Transport::Tcp;
+use farblock_tests::faults::limits::assert_a_shortage_harms_nobody;
 use farblock_tests::faults::order::{assert_holds, stuck_write};
-use farblock_tests::faults::{BRIEF, Holdings, load, wait_until_deserted};
+use farblock_tests::faults::{BRIEF, load, wait_until_deserted};
 use farblock_tests::scenarios::refusals::mount_is_refused;
 use farblock_tests::{Mount, Proxy, RawHost, RawQueue, Sandbox, Target, faults, noise};
 
@@ -85,28 +86,21 @@ fn out_of_descriptors_a_newcomer_is_refused_and_nobody_harmed() {
     let sandbox = Sandbox::new();
     let cramped = sandbox.with_limits(&format!("--nofile={DESCRIPTORS}"));
     let target = cramped.serve(Tcp, "disk.img --size 1M --threads 2");
-    let mount = sandbox.mount(&target.url(), "");
-    let fio = load(&sandbox, &mount);
-    let before = Holdings::of(&target);
-
-    let dial = || TcpStream::connect(target.address()).unwrap();
-    let crowd: Vec<_> = (0..DESCRIPTORS).map(|_| dial()).collect();
-    let mut last = dial();
-    last.set_read_timeout(Some(farblock_target::limits::HANDSHAKE / 2))
-        .unwrap();
-    let refusal = last.read(&mut [0]).map_err(|error| error.kind());
-    assert!(
-        matches!(refusal, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)),
-        "{refusal:?}"
-    );
-    mount_is_refused(&sandbox, &target.url(), &[]);
-    fio.wait_for_progress();
-
-    drop(crowd);
-    before.wait_for_return(&target);
-    sandbox.mount(&target.url(), "").unmount();
-    fio.finish();
-    assert_eq!(mount.counters().get("reconnects"), 0);
+    let exhaust = || {
+        let dial = || TcpStream::connect(target.address()).unwrap();
+        let crowd: Vec<_> = (0..DESCRIPTORS).map(|_| dial()).collect();
+        let mut last = dial();
+        last.set_read_timeout(Some(farblock_target::limits::HANDSHAKE / 2))
+            .unwrap();
+        let refusal = last.read(&mut [0]).map_err(|error| error.kind());
+        assert!(
+            matches!(refusal, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)),
+            "{refusal:?}"
+        );
+        mount_is_refused(&sandbox, &target.url(), &[]);
+        crowd
+    };
+    assert_a_shortage_harms_nobody(&sandbox, &target, exhaust, drop);
 }
 
 /// Some ask for data and never read it, some offer data and never send it, and some say nothing.

@@ -3,6 +3,7 @@
 mod application;
 pub mod durability;
 pub mod ends;
+pub mod limits;
 pub mod order;
 pub mod outage;
 mod path;
