@@ -53,7 +53,7 @@ pub fn render(mount: &MountStatus) -> String {
         .namespaces
         .iter()
         .map(|namespace| ("  file", file(namespace)));
-    let extensions = [
+    let terms = [
         (
             "  queues",
             format!("{} of {} entries", session.io_queues, session.queue_size),
@@ -61,7 +61,7 @@ pub fn render(mount: &MountStatus) -> String {
         ("  extensions", output::list(session.extensions.names())),
     ];
     let work = output::work(&session.counters, &session.latency);
-    let rows = head.into_iter().chain(files).chain(extensions).chain(work);
+    let rows = head.into_iter().chain(files).chain(terms).chain(work);
     output::table(rows.map(|(name, value)| [name.into(), value]))
 }
 

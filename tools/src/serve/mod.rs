@@ -106,8 +106,8 @@ fn configure(args: &Args) -> Outcome<Config> {
         wait_for_address: args.wait_for_address || args.config.is_some(),
         state_directory: state_directory(),
     };
-    if args.config.is_none() && args.volume == VolumeOptions::default() {
-        // Also where the volumes are yet to be added.
+    if args.config.is_none() && args.volumes.is_empty() && args.volume == VolumeOptions::default() {
+        // There is no volume yet whose policy `check` could go by.
         Target::check_private(&settings)?;
     }
     Target::check(&settings, &file.volumes).map_err(|error| match &args.config {

@@ -91,17 +91,13 @@ fn advice(trouble: Trouble, name: &str) -> String {
 }
 
 fn link(host: &HostStatus) -> String {
+    let extensions: Vec<_> = host.extensions.names().collect();
     let facts = [
         Some(format!("{} from {}", host.transport, host.address)),
         Some(format!("I/O queues: {}", host.io_queues)),
         host.read_only.then(|| "read-only".into()),
         host.authenticated.then(|| "authenticated".into()),
-        (host.extensions.names().next()).map(|_| {
-            format!(
-                "extensions: {}",
-                host.extensions.names().collect::<Vec<_>>().join(" ")
-            )
-        }),
+        (!extensions.is_empty()).then(|| format!("extensions: {}", extensions.join(" "))),
     ];
     facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
