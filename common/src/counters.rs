@@ -118,6 +118,8 @@ counters! {
     socket_calls,
     /// Requests that waited for a buffer.
     buffer_stalls,
+    /// Commands that waited for a volume's rate limit.
+    throttled,
     /// Times that a send queue was full.
     send_stalls,
     /// Times that a thread went to sleep.
@@ -173,6 +175,15 @@ impl Histogram {
     /// Their latencies, added up.
     pub fn total(&self) -> Duration {
         Duration::from_nanos(self.total_ns)
+    }
+
+    /// What was counted after `earlier`.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self {
+            buckets: std::array::from_fn(|at| self.buckets[at].saturating_sub(earlier.buckets[at])),
+            total_ns: self.total_ns.wrapping_sub(earlier.total_ns),
+        }
     }
 
     /// The upper bound of the bucket that holds this percentile, if it has one.

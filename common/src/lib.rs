@@ -24,6 +24,7 @@ pub mod send_queue;
 pub mod shell;
 pub mod slab;
 pub mod socket;
+pub mod sparse;
 pub mod tcp;
 pub mod units;
 pub mod url;

@@ -75,6 +75,19 @@ impl Nqn {
         self.0.starts_with(VOLUME_PREFIX)
     }
 
+    /// The name of a snapshot of the volume that has this name.
+    #[doc(hidden)]
+    pub fn for_snapshot(&self, snapshot: &str) -> Result<Self, NqnError> {
+        Self::new(&format!("{self}@{snapshot}"))
+    }
+
+    /// The inverse of [`Self::for_snapshot`].
+    #[doc(hidden)]
+    pub fn split_snapshot(&self) -> Option<(Self, &str)> {
+        let (volume, snapshot) = self.0.rsplit_once('@')?;
+        Some((Self::new(volume).ok()?, snapshot))
+    }
+
     /// The standard name of whatever has this UUID, usually a host.
     pub fn for_uuid(uuid: Uuid) -> Self {
         Self(format!("{UUID_PREFIX}{uuid}").into())

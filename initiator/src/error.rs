@@ -51,7 +51,7 @@ pub enum Error {
     Disconnected,
     /// The session is [displaced](crate::State::Displaced). A write that was waiting may have been
     /// done before the other host's, and never after.
-    #[error("another host has had the volume since this one lost it")]
+    #[error("another host has had the volume since this one lost it, or it was rolled back")]
     Displaced,
     /// The request is an atomic that was in flight when the connection was lost.
     #[error("outcome unknown: the connection broke while the atomic was under way")]

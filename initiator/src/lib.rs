@@ -30,6 +30,8 @@ mod discovery;
 #[doc(hidden)]
 pub mod embed;
 mod error;
+#[doc(hidden)]
+pub mod extents;
 mod fabrics;
 pub mod fuse;
 mod host;

@@ -28,6 +28,12 @@ const MIN_BUFFERS: usize = 2 << 20;
 pub struct Buffers(pub(crate) Pool);
 
 impl Buffers {
+    /// True if a buffer was taken from this pool.
+    #[doc(hidden)]
+    pub fn owns(&self, buffer: &Buffer) -> bool {
+        self.0.owns(buffer)
+    }
+
     /// A page-aligned buffer of `len` bytes with unspecified contents, or `None` until enough other
     /// buffers have been dropped.
     pub fn take(&self, len: usize) -> Option<Buffer> {

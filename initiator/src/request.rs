@@ -63,6 +63,14 @@ pub enum Request {
         /// The value to add to the word.
         addend: u64,
     },
+    /// Fills the buffer with a map of where a range has data, for `wire::extents::decode`. Fails
+    /// with [`Error::Unsupported`] unless the target has the extension.
+    #[doc(hidden)]
+    Extents {
+        offset: u64,
+        length: u64,
+        buffer: Buffer,
+    },
 }
 
 /// The result of a request. Each request has exactly one completion.

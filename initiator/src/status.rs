@@ -46,8 +46,8 @@ pub enum State {
     Reconnecting,
     /// The loss timeout has passed, and requests fail. Attempts to reconnect continue.
     Failed,
-    /// The connection was lost, and another host has had the volume since. Every request fails from
-    /// now on, so that this session's old writes cannot land over that host's.
+    /// The connection was lost, and the volume has since had another host, or been rolled back. Every
+    /// request fails from now on, so that this session's old writes cannot land over other data.
     Displaced,
     /// The session has ended.
     Closed,
@@ -99,6 +99,9 @@ pub struct Status {
     pub device: Option<DeviceInUse>,
     /// The volume's namespaces.
     pub namespaces: Vec<Namespace>,
+    /// The bytes of storage that the volume took a few seconds ago, if its target says so.
+    #[serde(default)]
+    pub allocated: Option<u64>,
     /// The work done on the I/O queues so far.
     pub counters: Counters,
 
@@ -130,6 +133,7 @@ impl Monitor {
             extensions: ExtensionsInUse::default(),
             device: None,
             namespaces: Vec::new(),
+            allocated: None,
             counters: Counters::default(),
 
             latency: Histogram::default(),

@@ -9,9 +9,11 @@ mod image;
 pub mod limits;
 pub mod manager;
 mod memory_plan;
+mod name;
 mod namespace;
 mod notify;
 mod owner;
+mod pool;
 mod port;
 mod queue;
 mod registry;
@@ -28,10 +30,15 @@ mod worker;
 
 pub use image::{Image, ImageContext, ImageError, ImageErrorKind};
 pub use manager::{Error, Manager};
+pub use name::{InvalidName, Name, SnapshotName};
 pub use owner::{OwnerRecord, OwnerStore, Unstored};
-pub use spec::{BackendKind, HostRule, ImageSpec, OneSided, Policy, Settings, VolumeSpec};
+pub use pool::PoolError;
+pub use spec::{
+    BackendKind, HostRule, ImageSpec, Nguid, OneSided, Policy, RateLimits, Settings, VolumeSpec,
+};
 pub use status::{
-    HostStatus, ListenerStatus, StatsSnapshot, TargetStatus, VolumeFault, VolumeStatus,
+    ByOperation, HostStatus, ListenerStatus, Logins, SnapshotStatus, StatsSnapshot, TargetStatus,
+    VolumeFault, VolumeStatus,
 };
 pub use subsystem::{Subsystem, SubsystemSpec};
 

@@ -10,6 +10,8 @@ pub const CONTROLLERS: usize = 2048;
 pub const DISCOVERY_CONTROLLERS: usize = 1024;
 /// Volumes in all.
 pub const VOLUMES: usize = 1024;
+/// Snapshots that hosts have open at once. They do not count towards [`VOLUMES`].
+pub const OPEN_SNAPSHOTS: usize = 1024;
 /// Listeners in all.
 pub const LISTENERS: usize = 256;
 /// I/O queues of one controller.
@@ -43,6 +45,10 @@ pub const IMAGE_ANSWER: Duration = Duration::from_secs(5);
 /// How long a target that has started keeps a volume for its last owner. Linux's host tries to
 /// reconnect every 10 s, and a mount every 2 s.
 pub const FIRST_CLAIM: Duration = Duration::from_secs(15);
+/// How long a snapshot waits for the I/O in flight, with its volume paused.
+pub const QUIESCE: Duration = Duration::from_secs(10);
+/// How much of its rate limit an idle volume saves up.
+pub const BURST: Duration = Duration::from_millis(50);
 /// How long a stopping target waits for its disks.
 pub const SHUTDOWN: Duration = Duration::from_secs(60);
 

@@ -1,6 +1,7 @@
 //! The settings of a target, and the specification of a volume.
 
-use std::num::NonZeroUsize;
+use std::collections::BTreeSet;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use farblock_common::auth::Secret;
@@ -29,7 +30,9 @@ pub struct Settings {
     /// Whether a volume of the command line or the configuration whose image cannot be opened is
     /// served once it can be.
     pub wait_for_images: bool,
-    /// Where failed syncs and the volumes' owners are recorded.
+    /// The directory of its pool.
+    pub pool: Option<PathBuf>,
+    /// Where failed syncs, evictions and the volumes' owners are recorded.
     pub state_directory: PathBuf,
 }
 
@@ -46,6 +49,34 @@ pub struct VolumeSpec {
     pub policy: Policy,
     /// What hosts may do without the target's processor. It needs [`BackendKind::Mmap`].
     pub one_sided: Option<OneSided>,
+    /// How fast all its hosts together may be.
+    pub limits: RateLimits,
+    /// Where its owner is recorded, if not in the target's state directory.
+    pub owner_directory: Option<PathBuf>,
+}
+
+/// The rate limits of a volume.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RateLimits {
+    /// I/O commands a second.
+    pub max_iops: Option<NonZeroU64>,
+    /// Bytes read and written a second.
+    pub max_bandwidth: Option<NonZeroU64>,
+}
+
+/// Where a namespace's NGUID comes from. No host resumes on a namespace whose NGUID has changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Nguid {
+    /// It equals the UUID.
+    #[default]
+    Uuid,
+    /// It is derived from the file or device, whatever the UUID is.
+    Image,
+    /// It is this.
+    #[serde(untagged)]
+    Given(Uuid),
 }
 
 /// A file or block device, and how to use it.
@@ -67,6 +98,8 @@ pub struct ImageSpec {
     pub block_size: Option<BlockSize>,
     /// Its identity. By default, one derived from the file or device.
     pub uuid: Option<Uuid>,
+    /// The identity of its contents.
+    pub nguid: Nguid,
 }
 
 /// How an image's data moves.
@@ -98,6 +131,10 @@ pub struct Policy {
     pub any_host: bool,
     /// The allowed hosts, each with its own access.
     pub hosts: Vec<HostRule>,
+    /// Whether local users are kept out even if no host is listed.
+    pub listed_only: bool,
+    /// The hosts that are kept out, whatever else would allow them.
+    pub evicted: BTreeSet<Nqn>,
 }
 
 /// The access of one host.
@@ -126,6 +163,6 @@ impl VolumeSpec {
 impl Policy {
     /// Whether it has no allow option, and so admits only local users.
     pub fn is_private(&self) -> bool {
-        !self.any_host && self.hosts.is_empty()
+        !self.any_host && self.hosts.is_empty() && !self.listed_only
     }
 }

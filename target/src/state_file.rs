@@ -1,8 +1,9 @@
-//! Reads and replaces the small JSON files in the state directory. Each has a format version.
+//! Reads and replaces the small JSON files in the state directory and the pool. Each has a format
+//! version.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use serde::Serialize;
@@ -15,7 +16,8 @@ struct Versioned<'a, T> {
     content: &'a T,
 }
 
-/// The file's content, or `None` if there is no such file or none could have been written.
+/// The file's content, or `None` if there is no such file or none could have been written. Another
+/// format is an error of the kind `Unsupported`.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path, format: u32) -> io::Result<Option<T>> {
     let is_out_of_reach = || fs::metadata(directory(path).join(".")).is_err();
     let bytes = match fs::read(path) {
@@ -23,8 +25,15 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path, format: u32) -> io::Result<
         result => result?,
     };
     let content: serde_json::Value = serde_json::from_slice(&bytes)?;
-    if content["format"] != format {
-        return Err(io::Error::other("another version of farblock wrote it"));
+    match content["format"].as_u64() {
+        Some(found) if found == u64::from(format) => {}
+        Some(found) => {
+            let message = format!(
+                "another version of farblock wrote it, in format {found}, and this one reads format {format}"
+            );
+            return Err(io::Error::new(ErrorKind::Unsupported, message));
+        }
+        None => return Err(io::Error::other("it names no format")),
     }
     Ok(Some(serde_json::from_value(content)?))
 }
@@ -34,7 +43,10 @@ pub(crate) fn replace(path: &Path, format: u32, content: &impl Serialize) -> io:
     let mut builder = DirBuilder::new();
     (builder.recursive(true).mode(0o700)).create(directory(path))?;
     let temporary = path.with_extension("new");
-    let mut file = File::create(&temporary)?;
+    // It may hold secrets.
+    let mut options = File::options();
+    let mut file =
+        (options.write(true).create(true).truncate(true).mode(0o600)).open(&temporary)?;
     let text = serde_json::to_string_pretty(&Versioned { format, content })?;
     writeln!(file, "{text}")?;
     file.sync_all()?;

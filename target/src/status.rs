@@ -10,7 +10,8 @@ use farblock_common::url::{Transport, Url};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::spec::{BackendKind, OneSided};
+use crate::name::SnapshotName;
+use crate::spec::{BackendKind, OneSided, RateLimits};
 
 /// A target at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,7 +30,13 @@ pub struct TargetStatus {
     pub buffer_memory: usize,
     /// The bytes of its buffer pools that are leased.
     pub buffers_in_use: usize,
-    /// Its volumes.
+    /// The directory of its pool.
+    #[serde(default)]
+    pub pool: Option<PathBuf>,
+    /// The hosts that it has turned away since it started.
+    #[serde(default)]
+    pub logins: Logins,
+    /// Its volumes, and the snapshots that hosts have open.
     pub volumes: Vec<VolumeStatus>,
     /// All its work since it started.
     #[serde(flatten)]
@@ -58,6 +65,12 @@ pub struct VolumeStatus {
     pub path: PathBuf,
     /// Its size in bytes.
     pub size: u64,
+    /// The bytes of storage that it takes, including those that it shares with snapshots and clones.
+    #[serde(default)]
+    pub allocated: u64,
+    /// The bytes that its file system has left. `None` for a device, and where that is not known.
+    #[serde(default)]
+    pub free: Option<u64>,
     /// The bytes in a block.
     pub block_size: u32,
     /// Whether nobody may write it.
@@ -75,11 +88,54 @@ pub struct VolumeStatus {
     /// True if it has been taken out of the configuration, and stays only for the hosts that it had.
     #[serde(default)]
     pub lingering: bool,
+    /// True if the pool records it.
+    #[serde(default)]
+    pub in_pool: bool,
+    /// Its rate limits.
+    #[serde(flatten)]
+    pub limits: RateLimits,
+    /// The hosts that are kept out until they are allowed again.
+    #[serde(default)]
+    pub evicted: Vec<Nqn>,
+    /// The hosts that it has turned away since it was added.
+    #[serde(default)]
+    pub logins: Logins,
     /// Its controllers. A host has one for each path and mount.
     pub hosts: Vec<HostStatus>,
     /// All work for it since it was added.
     #[serde(flatten)]
     pub work: StatsSnapshot,
+}
+
+impl VolumeStatus {
+    /// True for a snapshot that a host has open.
+    pub fn is_snapshot(&self) -> bool {
+        SnapshotName::is_one(&self.name)
+    }
+}
+
+/// A snapshot in the pool.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SnapshotStatus {
+    /// The volume that it was taken of.
+    pub volume: String,
+    /// Its own name.
+    pub name: String,
+    /// Its size in bytes.
+    pub size: u64,
+    /// When it was taken, in UTC, as RFC 3339 writes it.
+    pub created: String,
+    /// Its image.
+    pub path: PathBuf,
+}
+
+/// Counts of the hosts that were turned away.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Logins {
+    /// Connect and Claim commands that were refused, for any reason.
+    pub refused: u64,
+    /// Authentications that failed.
+    pub failed: u64,
 }
 
 /// Why a volume fails commands.
@@ -96,6 +152,17 @@ pub enum VolumeFault {
     Replaced,
     /// The image cannot be opened yet, so no host is admitted.
     Missing,
+    /// Its record in the pool cannot be used, so no host is admitted.
+    Damaged,
+    /// Its file system has no space left, so writes that need some fail.
+    Full,
+}
+
+impl VolumeFault {
+    /// True if the volume has no open image.
+    pub fn lacks_image(self) -> bool {
+        matches!(self, Self::Missing | Self::Damaged)
+    }
 }
 
 /// One controller of a volume.
@@ -129,11 +196,61 @@ pub struct StatsSnapshot {
     pub counters: Counters,
     /// How long I/O took, from a command's arrival to its response.
     pub latency: Histogram,
+    /// The parts of `latency`.
+    #[serde(default)]
+    pub latency_by_operation: ByOperation<Histogram>,
+}
+
+/// A value for each kind of I/O command.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct ByOperation<T> {
+    /// Read.
+    pub read: T,
+    /// Write.
+    pub write: T,
+    /// Flush.
+    pub flush: T,
+    /// Dataset Management and Write Zeroes.
+    pub discard: T,
+    /// Any other.
+    pub other: T,
+}
+
+impl<T> ByOperation<T> {
+    /// Each value, with the name of its field.
+    pub fn fields(&self) -> [(&'static str, &T); 5] {
+        [
+            ("read", &self.read),
+            ("write", &self.write),
+            ("flush", &self.flush),
+            ("discard", &self.discard),
+            ("other", &self.other),
+        ]
+    }
+
+    /// The values, in the order of [`Self::fields`].
+    pub(crate) fn each_mut(&mut self) -> [&mut T; 5] {
+        [
+            &mut self.read,
+            &mut self.write,
+            &mut self.flush,
+            &mut self.discard,
+            &mut self.other,
+        ]
+    }
 }
 
 impl StatsSnapshot {
     pub(crate) fn add(&mut self, other: &Self) {
         self.counters += other.counters;
         self.latency += other.latency;
+        let ours = &mut self.latency_by_operation;
+        for (ours, theirs) in ours
+            .each_mut()
+            .into_iter()
+            .zip(other.latency_by_operation.fields())
+        {
+            *ours += *theirs.1;
+        }
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! What users call a volume is a subsystem with one namespace.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use farblock_common::auth::Secret;
 use farblock_common::mutex::lock;
@@ -11,6 +11,7 @@ use farblock_common::nqn::Nqn;
 use farblock_common::wire::NamespaceId;
 
 use crate::backend::Backend;
+use crate::name::SnapshotName;
 use crate::namespace::Namespace;
 use crate::notify::WaitList;
 use crate::owner::OwnerStore;
@@ -29,6 +30,12 @@ pub struct SubsystemSpec {
     pub one_sided: Option<OneSided>,
 }
 
+/// Serves a volume's snapshots, each from when a host first asks for it.
+pub(crate) trait SnapshotOpener: Send + Sync {
+    /// Starts to open the snapshot with this name, without blocking. Tells `done` whether it is served.
+    fn open(self: Arc<Self>, snapshot: &str, done: Box<dyn FnOnce(bool) + Send>);
+}
+
 /// A subsystem, as all threads share it.
 pub struct Subsystem {
     pub(crate) name: String,
@@ -38,6 +45,8 @@ pub struct Subsystem {
     pub(crate) owner_store: Arc<dyn OwnerStore>,
     /// The queues that wait for another to drain, or for the owner record to be stored.
     pub(crate) waiters: Arc<WaitList>,
+    /// Set for a volume of the pool.
+    pub(crate) snapshots: OnceLock<Arc<dyn SnapshotOpener>>,
     policy: Mutex<IndexedPolicy>,
 }
 
@@ -46,7 +55,9 @@ pub struct Subsystem {
 struct IndexedPolicy {
     shared: bool,
     any_host: bool,
+    is_private: bool,
     hosts: BTreeMap<Nqn, HostRule>,
+    evicted: BTreeSet<Nqn>,
 }
 
 impl From<&Policy> for IndexedPolicy {
@@ -55,6 +66,8 @@ impl From<&Policy> for IndexedPolicy {
         Self {
             shared: policy.shared,
             any_host: policy.any_host,
+            is_private: policy.is_private(),
+            evicted: policy.evicted.clone(),
             hosts: rules.map(|rule| (rule.nqn.clone(), rule.clone())).collect(),
         }
     }
@@ -82,6 +95,7 @@ impl Subsystem {
             one_sided: spec.one_sided,
             owner_store,
             waiters: Arc::default(),
+            snapshots: OnceLock::new(),
             policy: Mutex::new((&spec.policy).into()),
         })
     }
@@ -91,12 +105,25 @@ impl Subsystem {
     pub(crate) fn access(&self, host: &Nqn, is_local_user: bool) -> Option<HostAccess> {
         let policy = lock(&self.policy);
         let rule = policy.hosts.get(host);
-        let allows_unlisted = policy.any_host || (policy.hosts.is_empty() && is_local_user);
-        (rule.is_some() || allows_unlisted).then(|| HostAccess {
+        let allows_unlisted = policy.any_host || (policy.is_private && is_local_user);
+        let is_allowed = (rule.is_some() || allows_unlisted) && !policy.evicted.contains(host);
+        is_allowed.then(|| HostAccess {
             read_only: self.namespace.info.read_only || rule.is_some_and(|rule| rule.read_only),
             secret: rule.and_then(|rule| rule.secret.clone()),
             controller_secret: rule.and_then(|rule| rule.controller_secret.clone()),
         })
+    }
+
+    pub(crate) fn has_evicted(&self, host: &Nqn) -> bool {
+        lock(&self.policy).evicted.contains(host)
+    }
+
+    pub(crate) fn evicted(&self) -> Vec<Nqn> {
+        lock(&self.policy).evicted.iter().cloned().collect()
+    }
+
+    pub(crate) fn is_snapshot(&self) -> bool {
+        SnapshotName::is_one(&self.name)
     }
 
     /// True unless one writing host keeps the others out.

@@ -16,6 +16,7 @@ mod manual;
 mod many_hosts;
 mod mixed_versions;
 mod mount;
+mod multipath;
 mod nvmet;
 mod one_sided;
 mod operations;

@@ -23,6 +23,7 @@ mod mount;
 mod mount_options;
 mod mount_threads;
 mod mountpoint;
+mod multipath;
 mod operations;
 mod reconnect;
 mod stream;

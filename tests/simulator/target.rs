@@ -43,6 +43,7 @@ impl Target {
                 shared: plan.shared,
                 any_host: true,
                 hosts: Vec::new(),
+                ..Policy::default()
             },
             one_sided: plan.one_sided,
             nqn: Nqn::new(VOLUME).expect("a valid name"),

@@ -47,10 +47,6 @@ pub struct Bench {
     #[arg(long)]
     destroy_data: bool,
 
-    /// Print JSON instead of text.
-    #[arg(long)]
-    json: bool,
-
     #[command(flatten)]
     connection: Connection,
 }
@@ -102,8 +98,7 @@ impl Bench {
             runtime: self.runtime,
         };
         match bench::run(&self.url, &self.connection.options()?, &load) {
-            Ok(report) if self.json => output::print_json(&report),
-            Ok(report) => output::print(render(&report)),
+            Ok(report) => output::report(&report, || render(&report)),
             Err(BenchError::Connect(error)) => Err(connect_failure(&error)),
             Err(error) => Err(error.into()),
         }

@@ -23,6 +23,10 @@ pub struct Cli {
     #[arg(long, global = true, value_name = "FORMAT", default_value = "text")]
     #[arg(display_order = 900)]
     pub log_format: LogFormat,
+
+    /// Print the result, or the error, as JSON.
+    #[arg(long, global = true, display_order = 899)]
+    pub json: bool,
 }
 
 #[derive(Debug, Subcommand)]
@@ -39,9 +43,13 @@ pub enum Command {
     Bench(crate::bench::Bench),
     /// Show what your targets and mounts are doing.
     Status(crate::status::StatusArgs),
-    /// Add, remove or grow a volume of a running target.
-    Volume(crate::manage::VolumeArgs),
-    /// Make a running target read its configuration file again.
+    /// Create, list, change or delete the volumes of a running target.
+    Volume(crate::manage::volume::VolumeArgs),
+    /// Take, list, roll back to or delete the snapshots in a running target's pool.
+    Snapshot(crate::manage::snapshot::SnapshotArgs),
+    /// Copy between volumes, files and block devices, without sending the holes.
+    Copy(crate::copy::CopyArgs),
+    /// Make a running target read its configuration and its pool again.
     Reload(crate::manage::TargetSelector),
     /// Print the name by which targets know this host.
     Hostnqn,

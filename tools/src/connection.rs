@@ -11,7 +11,7 @@ use farblock_common::wire::extensions::Extensions;
 use farblock_initiator::{ConnectError, ConnectErrorKind, Nqn, Options, Secret};
 use serde::{Deserialize, Serialize};
 
-use crate::failure::{Failure, Outcome};
+use crate::failure::{ErrorKind, Failure, Outcome};
 
 #[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -122,7 +122,10 @@ impl LossTimeout {
 impl Connection {
     /// The library's options, with the secrets read.
     pub fn options(&self) -> Outcome<Options> {
-        let secret = |file: &Option<PathBuf>| file.as_ref().map(Secret::read).transpose();
+        let secret = |file: &Option<PathBuf>| {
+            let read = file.as_ref().map(Secret::read).transpose();
+            read.map_err(|error| Failure::new(error).with_kind(ErrorKind::Secret))
+        };
         let mut options = Options::default();
         options.host_nqn.clone_from(&self.hostnqn);
         options.host_address = self.host_traddr;
@@ -149,8 +152,15 @@ impl Connection {
 
 /// A failure to connect, which is wrong usage if the options are to blame.
 pub fn connect_failure(error: &ConnectError) -> Failure {
-    match error.kind() {
-        ConnectErrorKind::InvalidOptions => Failure::usage(error),
-        _ => Failure::new(error),
-    }
+    use ConnectErrorKind as Cause;
+    Failure::new(error).with_kind(match error.kind() {
+        Cause::InvalidOptions => return Failure::usage(error),
+        Cause::Unreachable | Cause::NotListening | Cause::Lost => ErrorKind::Unreachable,
+        Cause::NoSuchVolume | Cause::WrongVolume => ErrorKind::NoSuchVolume,
+        Cause::NotAllowed => ErrorKind::NotAllowed,
+        Cause::Authentication => ErrorKind::Authentication,
+        Cause::Busy | Cause::Displaced => ErrorKind::VolumeInUse,
+        Cause::Unsupported | Cause::Protocol => ErrorKind::Unsupported,
+        _ => ErrorKind::Other,
+    })
 }

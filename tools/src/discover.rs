@@ -13,10 +13,6 @@ pub struct DiscoverArgs {
     /// The target: rdma://HOST[:PORT] or tcp://HOST[:PORT]. The ports tried are 4420 and 8009.
     url: Url,
 
-    /// Print JSON instead of a table.
-    #[arg(long)]
-    json: bool,
-
     #[command(flatten)]
     connection: Connection,
 }
@@ -26,8 +22,8 @@ impl DiscoverArgs {
         let options = self.connection.options()?;
         let volumes =
             farblock_initiator::discover(&self.url, &options).map_err(|e| connect_failure(&e))?;
-        if self.json {
-            return output::print_json(&serde_json::json!({ "volumes": volumes }));
+        if output::is_json() {
+            return output::report_json(&serde_json::json!({ "volumes": volumes }));
         }
         if volumes.is_empty() {
             let host = options
@@ -36,9 +32,8 @@ impl DiscoverArgs {
             output::note(format_args!("the target has no volume that allows {host}"));
             return Ok(());
         }
-        let heading = ["NAME", "SIZE", "BLOCK", "ACCESS", "URL"].map(String::from);
-        let rows = std::iter::once(heading).chain(volumes.iter().map(row));
-        output::print(output::table(rows))?;
+        let heading = ["NAME", "SIZE", "BLOCK", "ACCESS", "URL"];
+        output::print(output::headed_table(heading, volumes.iter().map(row)))?;
         for volume in &volumes {
             if let Some(error) = &volume.error {
                 output::note(format_args!("cannot look into {}: {error}", volume.name));

@@ -13,6 +13,7 @@ use farblock_common::verbs::{self, OpenedDevice, PortInfo};
 use farblock_initiator::fuse::is_uring_enabled;
 use farblock_target::server::check_locked_memory;
 use rustix::process::geteuid;
+use serde::Serialize;
 
 use crate::failure::{Failure, Outcome};
 use crate::output;
@@ -23,7 +24,8 @@ const MIN_FUSE_URING_KERNEL: (u32, u32) = (6, 16);
 /// Below this, RDMA runs with smaller buffers and transfers.
 const RECOMMENDED_LOCKED_MEMORY: usize = 256 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 enum Severity {
     Ok,
     /// Serving and mounting over TCP are not affected.
@@ -31,6 +33,7 @@ enum Severity {
     Problem,
 }
 
+#[derive(Serialize)]
 struct Finding {
     severity: Severity,
     subject: &'static str,
@@ -77,7 +80,8 @@ pub fn run() -> Outcome {
     findings.extend(fuse_over_io_uring());
     findings.push(locked_memory());
     findings.extend(rdma());
-    output::print(output::table(findings.iter().flat_map(Finding::rows)))?;
+    let table = || output::table(findings.iter().flat_map(Finding::rows));
+    output::report(&serde_json::json!({"findings": findings}), table)?;
 
     let problems = findings
         .iter()

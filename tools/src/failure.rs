@@ -14,6 +14,10 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ErrorKind {
+    /// The command line makes no sense.
+    Usage,
+    /// No such target or mount runs.
+    NotRunning,
     /// The configuration file is missing or invalid.
     Config,
     /// An image cannot be opened, resized or synced.
@@ -26,13 +30,38 @@ pub enum ErrorKind {
     VolumeExists,
     NoSuchVolume,
     VolumeInUse,
+    NoSuchSnapshot,
+    /// The volume cannot be deleted without its snapshots.
+    HasSnapshots,
+    /// The target has no pool, or the volume is not one of those that the command is for.
+    NotInPool,
+    /// The pool cannot be read or changed.
+    Pool,
+    /// A record in the pool is damaged, or of a later version.
+    Damaged,
+    /// A snapshot of a volume in use needs reflinks.
+    NoReflinks,
+    /// A snapshot would pause the volume for too long.
+    LongPause,
+    /// A file system or a destination lacks space.
+    NoSpace,
+    /// The destination of a copy holds data.
+    WouldOverwrite,
+    /// A read, a write or a flush has failed.
+    Io,
+    /// The target cannot be reached, or the connection to it has broken.
+    Unreachable,
+    /// The target does not admit this host.
+    NotAllowed,
+    /// DH-HMAC-CHAP has failed.
+    Authentication,
     /// A listener cannot be bound.
     Listen,
     /// A limit of farblock or of the machine is reached.
     Limit,
     /// A disk does not complete its operations.
     Stalled,
-    /// The process does not know the request.
+    /// The process or the target lacks what the request needs.
     Unsupported,
     /// Any other, including the kinds of later versions.
     #[serde(other)]
@@ -59,7 +88,9 @@ impl Failure {
 
     /// The command line makes no sense.
     pub fn usage(message: impl Display) -> Self {
-        Self::new(message).with_status(2)
+        Self::new(message)
+            .with_status(2)
+            .with_kind(ErrorKind::Usage)
     }
 
     /// The same failure, for a caller that expects other statuses than ours.
@@ -81,9 +112,12 @@ impl Failure {
         Self { message, ..self }
     }
 
-    /// Prints the line, and gives the status to exit with.
+    /// Prints the line, and with `--json` the error too. Gives the status to exit with.
     pub fn report(&self) -> ExitCode {
         output::note(self);
+        output::report_error(
+            &serde_json::json!({"error": {"kind": self.kind, "message": self.message}}),
+        );
         self.exit_code()
     }
 

@@ -6,8 +6,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use farblock_common::auth::Secret;
+use serde_json::json;
 
-use crate::failure::{Context, Failure, Outcome};
+use crate::failure::{self, Context, Failure, Outcome};
 use crate::output;
 
 #[derive(Debug, clap::Args)]
@@ -19,7 +20,7 @@ pub struct GenKeyArgs {
 pub fn run(args: GenKeyArgs) -> Outcome {
     let secret = Secret::generate().reveal();
     let Some(path) = args.file else {
-        return output::print(secret.as_str());
+        return output::report(&json!({"secret": secret.as_str()}), || secret.to_string());
     };
     let name = path.display();
     let mut options = File::options();
@@ -27,11 +28,13 @@ pub fn run(args: GenKeyArgs) -> Outcome {
     match created {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(Failure::new(format_args!(
             "{name} exists, and may hold a secret that is in use; remove it, or name another file"
-        ))),
+        ))
+        .with_kind(failure::ErrorKind::WouldOverwrite)),
         _ => created
             .and_then(|mut file| {
                 writeln!(file, "{}", secret.as_str()).and_then(|()| file.sync_all())
             })
             .context(format_args!("cannot write {name}")),
-    }
+    }?;
+    output::report_json(&json!({"file": path.to_string_lossy()}))
 }

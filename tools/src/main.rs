@@ -6,6 +6,7 @@ mod cli;
 mod config;
 mod connection;
 mod control;
+mod copy;
 mod discover;
 mod doctor;
 mod failure;
@@ -28,6 +29,7 @@ use std::process::ExitCode;
 
 use cli::{Cli, Command};
 use failure::Outcome;
+use serde_json::json;
 
 fn main() -> ExitCode {
     let outcome = run();
@@ -43,9 +45,12 @@ fn run() -> Outcome {
     if mount::helper::is_invoked() {
         return mount::helper::run();
     }
+    // For a usage error.
+    output::set_json(std::env::args_os().any(|arg| arg == "--json"));
     let Some(cli) = cli::parse::<Cli>(std::env::args_os())? else {
         return Ok(());
     };
+    output::set_json(cli.json);
     logging::start(cli.log_format);
     match cli.command {
         Command::Serve(args) => serve::run(*args),
@@ -54,14 +59,22 @@ fn run() -> Outcome {
         Command::Discover(discover) => discover.run(),
         Command::Bench(bench) => bench.run(),
         Command::Status(args) => status::run(args),
-        Command::Volume(args) => manage::volume(args),
+        Command::Volume(args) => manage::volume::run(args),
+        Command::Snapshot(args) => manage::snapshot::run(args),
+        Command::Copy(args) => args.run(),
         Command::Reload(selector) => manage::reload(selector),
-        Command::Hostnqn => output::print(farblock_initiator::host_nqn()),
+        Command::Hostnqn => {
+            let nqn = farblock_initiator::host_nqn();
+            output::report(&json!({"hostnqn": nqn}), || nqn.to_string())
+        }
         Command::GenKey(args) => key::run(args),
         Command::Doctor => doctor::run(),
         Command::CheckLink(args) => args.run(),
         Command::CheckLinkAgent => check_link::agent::run(),
         Command::Man { directory } => man::run(&directory),
-        Command::Completions { shell } => output::print(cli::completions(shell)),
+        Command::Completions { shell } => {
+            let script = cli::completions(shell);
+            output::report(&json!({"script": script}), || script)
+        }
     }
 }

@@ -9,6 +9,7 @@ use clap_mangen::Man;
 use crate::cli::Cli;
 use crate::failure::{Context, Outcome};
 use crate::mount::helper::HelperArgs;
+use crate::output;
 
 const SOURCE: &str = concat!("farblock ", env!("CARGO_PKG_VERSION"));
 
@@ -18,7 +19,8 @@ pub fn run(directory: &Path) -> Outcome {
     root.build();
     write(&root, "1", directory)
         .and_then(|()| write(&HelperArgs::command(), "8", directory))
-        .context(format_args!("cannot write to {}", directory.display()))
+        .context(format_args!("cannot write to {}", directory.display()))?;
+    output::report_json(&serde_json::json!({"directory": directory.to_string_lossy()}))
 }
 
 fn write(command: &Command, section: &str, directory: &Path) -> io::Result<()> {

@@ -2,6 +2,9 @@
 
 use std::fmt::{self, Display, Write as _};
 use std::io::{self, ErrorKind, Write as _};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use farblock_common::counters::{Counters, Histogram};
 use farblock_common::negotiated::DeviceInUse;
@@ -10,19 +13,68 @@ use serde::Serialize;
 
 use crate::failure::{Context, Outcome};
 
+/// True if the command line has `--json`.
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+/// True once standard output has had its one JSON value.
+static HAS_REPORTED: AtomicBool = AtomicBool::new(false);
+
+pub fn set_json(is_json: bool) {
+    IS_JSON.store(is_json, Relaxed);
+}
+
+pub fn is_json() -> bool {
+    IS_JSON.load(Relaxed)
+}
+
 /// Prints text and a newline. A reader that has left, as `head` does, is no failure.
 pub fn print(text: impl Display) -> Outcome {
+    try_print(text).map(drop)
+}
+
+/// The same, but returns false if the reader has left.
+pub fn try_print(text: impl Display) -> Outcome<bool> {
     match io::stdout().write_all(format!("{text}\n").as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot write to standard output"),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        result => result
+            .map(|()| true)
+            .context("cannot write to standard output"),
     }
 }
 
-/// Prints a value as indented JSON.
-pub fn print_json(value: &impl Serialize) -> Outcome {
+/// Prints text that `--json` leaves out.
+pub fn print_for_people(text: impl Display) -> Outcome {
+    if is_json() { Ok(()) } else { print(text) }
+}
+
+/// Prints a command's result: with `--json` the value, and otherwise the text, unless that is empty.
+pub fn report(value: &impl Serialize, text: impl FnOnce() -> String) -> Outcome {
+    if !is_json() {
+        return Some(text())
+            .filter(|text| !text.is_empty())
+            .map_or(Ok(()), print);
+    }
     let json = serde_json::to_string_pretty(value)?;
     let lines: Vec<String> = json.lines().map(|line| Escaped(line).to_string()).collect();
+    HAS_REPORTED.store(true, Relaxed);
     print(lines.join("\n"))
+}
+
+/// Prints the result of a command that has nothing to tell people.
+pub fn report_json(value: &impl Serialize) -> Outcome {
+    report(value, String::new)
+}
+
+/// With `--json`, prints an error in the place of a result that has not been printed.
+pub fn report_error(error: &impl Serialize) {
+    if !HAS_REPORTED.load(Relaxed) {
+        let _ = report_json(error);
+    }
+}
+
+/// A count in an interval, as a rate.
+pub fn per_second(count: u64, interval: Duration) -> u64 {
+    let rate = (u128::from(count) * 1_000_000).checked_div(interval.as_micros());
+    rate.and_then(|rate| rate.try_into().ok()).unwrap_or(0)
 }
 
 /// Tells the user something on one line of standard error.
@@ -48,7 +100,7 @@ pub fn device(device: &DeviceInUse) -> String {
 
 /// An uptime, in whole seconds.
 pub fn uptime(seconds: f64) -> String {
-    format_duration(std::time::Duration::try_from_secs_f64(seconds.trunc()).unwrap_or_default())
+    format_duration(Duration::try_from_secs_f64(seconds.trunc()).unwrap_or_default())
 }
 
 /// The rows of a status that tell of the work done.
@@ -80,6 +132,14 @@ pub fn io_rows(counters: &Counters, latency: &Histogram) -> [(&'static str, Stri
         ),
         ("  reconnects", counters.reconnects.to_string()),
     ]
+}
+
+/// A [`table`] with a row of headings.
+pub fn headed_table<const N: usize>(
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    table(std::iter::once(heading.map(String::from)).chain(rows))
 }
 
 /// Lays rows out in left-aligned columns. Cells are made inert.

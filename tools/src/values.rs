@@ -14,10 +14,9 @@ use farblock_common::nqn::Nqn;
 use farblock_common::units::parse_size;
 use farblock_common::url::Url;
 use farblock_common::wire::BlockSize;
-use farblock_target::{BackendKind, OneSided};
+use farblock_target::{BackendKind, Name, OneSided};
 use uuid::Uuid;
 
-const MAX_NAME_BYTES: usize = 64;
 const WORLD_READABLE: u32 = 0o004;
 
 pub const SAME_SECRET: &str =
@@ -79,6 +78,14 @@ impl From<OneSidedChoice> for OneSided {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum AccessMode {
+    #[value(alias = "rw")]
+    ReadWrite,
+    #[value(alias = "ro", alias = "readonly")]
+    ReadOnly,
+}
+
 /// One of an enumeration's words, in either case.
 pub fn choice<T: ValueEnum>(text: &str) -> Result<T, String> {
     T::from_str(&text.trim().replace('_', "-"), true).map_err(|_| {
@@ -117,25 +124,10 @@ impl NamedPath {
     }
 }
 
-/// A name ends up in URLs, NQNs and file names, and on command lines without quotes.
-fn is_name_char(c: char) -> bool {
-    c.is_alphanumeric() || "._-+".contains(c)
-}
-
 /// A volume's name.
 pub fn name(text: &str) -> Result<String, String> {
-    let text = text.trim();
-    let has_valid_start = !text.starts_with(['.', '-']) && !text.starts_with("nqn.");
-    if (1..=MAX_NAME_BYTES).contains(&text.len())
-        && has_valid_start
-        && text.chars().all(is_name_char)
-    {
-        return Ok(text.into());
-    }
-    Err(format!(
-        "{text:?} cannot name a volume; use up to {MAX_NAME_BYTES} letters, digits and ._-+, \
-         with no spaces, and no dot, dash or \"nqn.\" in front"
-    ))
+    let name = text.trim().parse::<Name>();
+    name.map(String::from).map_err(|error| error.to_string())
 }
 
 /// The name of a volume that was given none: `disk` for `disk.img`.
@@ -143,8 +135,8 @@ pub fn default_name(path: &Path) -> String {
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     let mut stem = stem
         .trim_start_matches(['.', '-'])
-        .replace(|c| !is_name_char(c), "_");
-    while stem.len() > MAX_NAME_BYTES {
+        .replace(|c| !Name::allows(c), "_");
+    while stem.len() > Name::MAX_BYTES {
         stem.pop();
     }
     name(&stem).unwrap_or_else(|_| "volume".into())
@@ -217,6 +209,33 @@ pub fn buffer_memory(text: &str) -> Result<usize, String> {
         .ok()
         .filter(|size| (1 << 20..=64 << 30).contains(size));
     size.ok_or_else(|| "give a size from 1M to 64G".into())
+}
+
+/// The text of a limit in lower case, with "0" for any way to say that there is none.
+fn limit(text: &str) -> String {
+    match text.trim().to_lowercase() {
+        none if ["none", "unlimited", "off"].contains(&&*none) => "0".into(),
+        text => text,
+    }
+}
+
+/// A limit on IOPS, or 0 for none. As people count them, `k` is 1,000.
+pub fn iops(text: &str) -> Result<u64, String> {
+    let number = limit(text).replace('_', "");
+    let (digits, unit) = number
+        .strip_suffix('k')
+        .map_or((&*number, 1), |digits| (digits, 1000));
+    let count = digits
+        .parse()
+        .ok()
+        .and_then(|count: u64| count.checked_mul(unit));
+    count.ok_or_else(|| "give a whole number such as 5000 or 5k, or `none`".into())
+}
+
+/// A limit on bytes a second, or 0 for none.
+pub fn bandwidth(text: &str) -> Result<u64, String> {
+    let size = parse_size(limit(text).trim_end_matches("/s"));
+    size.map_err(|_| "give the bytes a second as a size such as 100M, or `none`".into())
 }
 
 pub fn tos(text: &str) -> Result<u8, String> {

@@ -1,11 +1,12 @@
-//! The data of commands: Connect's, Identify's, the discovery log, advertisements and ranges.
+//! The data of commands: Connect's, Identify's, the discovery log, advertisements, ranges and
+//! extents.
 
 use super::{assert_printable, take};
 use crate::url::Url;
 use crate::wire::extensions::{Advertisement, Extensions};
 use crate::wire::{
     CommandSetLimits, ConnectData, DiscoveryEntry, DsmRange, IdentifyController, IdentifyNamespace,
-    NamespaceDescriptors, NamespaceList, PAGE_SIZE, Text,
+    NamespaceDescriptors, NamespaceList, PAGE_SIZE, Text, extents,
 };
 
 /// Reads `input` as each kind of data, and uses all that it says.
@@ -29,6 +30,22 @@ pub fn data(input: &[u8]) {
     let fits = usize::from(count) * DsmRange::SIZE <= input.len();
     let ranges = DsmRange::list(input, count).ok().map(<[_]>::len);
     assert_eq!(ranges, fits.then_some(count.into()));
+    extent_map(input);
+}
+
+/// A copy skips whatever a map leaves out, and goes on at its end.
+fn extent_map(mut input: &[u8]) {
+    let range = take::<u64>(&mut input)..take(&mut input);
+    if let Some(map) = extents::decode(input, &range) {
+        let bounds = map
+            .data
+            .iter()
+            .flat_map(|extent| [extent.start, extent.end]);
+        let mut bounds = [range.start].into_iter().chain(bounds);
+        assert!(bounds.by_ref().chain([map.end, range.end]).is_sorted());
+        assert!(map.end > range.start);
+        assert_eq!(extents::decode(&extents::encode(&map), &range), Some(map));
+    }
 }
 
 fn name(field: &Text<256>) {

@@ -84,6 +84,11 @@ impl Pool {
         &self.0
     }
 
+    /// True if a buffer was taken from this pool.
+    pub fn owns(&self, buffer: &Buffer) -> bool {
+        buffer.0.region_id() == self.0.id()
+    }
+
     fn leases(&self) -> &Leases {
         self.0.leases().expect("a pool's region has leases")
     }

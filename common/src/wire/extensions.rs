@@ -30,6 +30,8 @@ flags! {
         const OWNERSHIP = 1 << 8;
         /// The host gives up its right to write, and so is no rival of the volume's owner.
         const READ_ONLY = 1 << 9;
+        /// The Get Extents command, and the volume's allocated bytes as the result of Keep Alive.
+        const ALLOCATION = 1 << 10;
     }
 
     /// What a farblock target says of a volume in Identify Namespace.

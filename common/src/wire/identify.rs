@@ -2,7 +2,7 @@
 //! 4.1.5). Fields have the names that the specifications and `nvme id-ctrl` give them.
 
 use uuid::Uuid;
-use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::little_endian::{U16, U32, U64, U128};
 
 use super::extensions::{Offer, VolumeFlags};
 use super::{BlockSize, NamespaceId, Notices, PAGE_SIZE, Text};
@@ -157,7 +157,12 @@ layouts! {
         pub lpa: LogAttributes,
         /// Entries in the error log, less one.
         pub elpe: u8,
-        reserved263: [u8; 57],
+        reserved263: [u8; 17],
+        /// The subsystem's capacity in bytes.
+        pub tnvmcap: U128,
+        /// How many of those bytes are not allocated.
+        pub unvmcap: U128,
+        reserved312: [u8; 8],
         /// The keep-alive timer's granularity, in units of 100 ms.
         pub kas: U16,
         reserved322: [u8; 64],

@@ -23,6 +23,8 @@ codes! {
         WITHDRAW = 0x80,
         /// Advertise, an extension.
         ADVERTISE = 0x82,
+        /// Get Extents, an extension.
+        GET_EXTENTS = 0x86,
     }
 }
 
@@ -72,6 +74,13 @@ pub enum IoCommand {
     Advertise(Region),
     /// Gives an advertised region back. An extension.
     Withdraw(Region),
+    /// Asks where a range has data: see [`extents`](super::extents). An extension.
+    GetExtents {
+        /// Where the range starts, in bytes.
+        offset: u64,
+        /// Its length in bytes.
+        length: u64,
+    },
 }
 
 const FUA: u32 = 1 << 30;
@@ -106,6 +115,10 @@ impl IoCommand {
             },
             IoOpcode::ADVERTISE => Self::Advertise(Region::decode(sqe.cdw10.get())?),
             IoOpcode::WITHDRAW => Self::Withdraw(Region::decode(sqe.cdw10.get())?),
+            IoOpcode::GET_EXTENTS => Self::GetExtents {
+                offset: lba.0,
+                length: join(sqe.cdw12, sqe.cdw13),
+            },
             _ => return Err(Status::INVALID_OPCODE.permanent()),
         })
     }
@@ -148,6 +161,10 @@ impl IoCommand {
             }
             Self::Advertise(region) => (IoOpcode::ADVERTISE, [region as u32, 0, 0]),
             Self::Withdraw(region) => (IoOpcode::WITHDRAW, [region as u32, 0, 0]),
+            Self::GetExtents { offset, length } => {
+                let dwords: [u32; 4] = zerocopy::transmute!([offset, length]);
+                return Sqe::new(IoOpcode::GET_EXTENTS.0, namespace, dwords);
+            }
         };
         Sqe::new(opcode.0, namespace, dwords)
     }

@@ -78,6 +78,7 @@ mod discovery;
 mod entry;
 mod events;
 pub mod extensions;
+pub mod extents;
 mod fabrics;
 mod identify;
 mod ids;

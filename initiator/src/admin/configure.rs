@@ -158,7 +158,7 @@ async fn negotiate_extensions(
 ) -> Result<Extensions> {
     let options = controller.options();
     let device = (controller.client().queues().device()).map(|device| device.limits());
-    let mut wanted = Extensions::FENCE | Extensions::CACHE_EPOCH;
+    let mut wanted = Extensions::FENCE | Extensions::CACHE_EPOCH | Extensions::ALLOCATION;
     wanted.set(Extensions::READ_ONLY, read_only);
     wanted.set(Extensions::OWNERSHIP, !read_only);
     if let Some(device) = device {

@@ -84,8 +84,20 @@ impl DiscoveryLog {
         }
     }
 
-    /// The subsystem that `wanted` names or, without a name, the only subsystem.
+    /// The subsystem that `wanted` names or, without a name, the only subsystem. The log lists no
+    /// snapshot, so `VOLUME@SNAPSHOT` is found by its volume.
     pub(super) fn select(&self, wanted: Option<&str>, host: &Nqn) -> Result<Nqn> {
+        let listed = self.select_listed(wanted, host);
+        match (listed, wanted.and_then(|name| name.rsplit_once('@'))) {
+            (Err(_), Some((volume, snapshot))) => {
+                let volume = self.select_listed(Some(volume), host)?;
+                (volume.for_snapshot(snapshot)).map_err(|error| NoSuchVolume.because(error))
+            }
+            (listed, _) => listed,
+        }
+    }
+
+    fn select_listed(&self, wanted: Option<&str>, host: &Nqn) -> Result<Nqn> {
         let all: Vec<_> = self.subsystems.iter().collect();
         let exact = all.iter().find(|nqn| Some(nqn.as_str()) == wanted);
         let mut matches = all.clone();

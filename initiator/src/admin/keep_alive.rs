@@ -17,6 +17,8 @@ pub(super) struct KeepAlive {
     last_response: Instant,
     last_sent: Instant,
     outstanding: Option<AwaitedCommand>,
+    /// The result of the last Keep Alive, until it is taken.
+    pub result: Option<u64>,
 }
 
 impl KeepAlive {
@@ -27,6 +29,7 @@ impl KeepAlive {
             last_response: now,
             last_sent: now,
             outstanding: None,
+            result: None,
         }
     }
 
@@ -54,8 +57,9 @@ impl KeepAlive {
             if let Some(response) = self.outstanding.and_then(|it| client.take_response(it)) {
                 self.outstanding = None;
                 // The controller's timer has not been restarted, so it is about to end.
-                if let Err(error) = response.require_success("a keep-alive") {
-                    return client.queues().fail(error);
+                match response.require_success("a keep-alive") {
+                    Ok(response) => self.result = Some(response.result),
+                    Err(error) => return client.queues().fail(error),
                 }
             }
         }

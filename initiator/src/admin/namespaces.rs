@@ -9,7 +9,7 @@ use farblock_common::wire::{
 use tracing::debug;
 
 use super::EnabledController;
-use crate::ConnectErrorKind::{NoSuchVolume, Protocol, WrongVolume};
+use crate::ConnectErrorKind::{Displaced, NoSuchVolume, Protocol, WrongVolume};
 use crate::Namespace;
 use crate::fabrics::Result;
 
@@ -25,6 +25,8 @@ pub(crate) struct NamespaceInfo {
     pub punch: Option<Punch>,
     /// With the cache epoch extension, a value that changes when unflushed writes may be lost.
     pub cache_epoch: Option<u64>,
+    /// With the allocation extension, NUSE in bytes.
+    pub allocated: Option<u64>,
     identifiers: NamespaceDescriptors,
     /// The subsystem's serial number, for a namespace without a UUID, NGUID or EUI64.
     serial: Option<String>,
@@ -59,6 +61,12 @@ impl NamespaceInfo {
             && (self.identifiers, &self.serial) == (earlier.identifiers, &earlier.serial)
             && self.block_size == earlier.block_size
             && self.namespace.size >= earlier.namespace.size
+    }
+
+    /// A farblock target keeps a volume's UUID and changes its NGUID when it replaces the contents.
+    fn replaces(&self, earlier: &Self) -> bool {
+        let (now, before) = (self.identifiers, earlier.identifiers);
+        now.uuid == before.uuid && now.nguid != before.nguid
     }
 }
 
@@ -127,6 +135,12 @@ pub(super) fn check_same_volume(
             )))
         }
         _ if known.is_empty() || found.iter().any(is_known) => Ok(()),
+        _ if controller.is_farblock() && known.iter().any(|known| first.replaces(known)) => {
+            Err(Displaced.because(
+                "the volume has been rolled back, or given another image, since this host lost it; \
+                 unmount it, and mount it anew",
+            ))
+        }
         _ => Err(WrongVolume.because(format_args!(
             "{subsystem} is now another volume: its UUID or block size differs, or it has \
              shrunk; serve the old one again, or mount anew"
@@ -169,6 +183,8 @@ async fn identify_namespace(
         block_size,
         punch: Punch::of(controller, data.dlfeat),
         cache_epoch: (extensions.contains(Extensions::CACHE_EPOCH)).then(|| data.cache_epoch.get()),
+        allocated: (block_size.to_bytes(data.nuse.get()))
+            .filter(|_| extensions.contains(Extensions::ALLOCATION)),
         identifiers,
         serial: (identifiers == NamespaceDescriptors::default())
             .then(|| controller.identify.sn.to_string()),

@@ -55,6 +55,11 @@ impl AdminQueue {
         }
     }
 
+    /// The result of a Keep Alive that has completed since the last call.
+    pub fn take_keep_alive_result(&self) -> Option<u64> {
+        self.keep_alive.borrow_mut().as_mut()?.result.take()
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         let keep_alive = self.keep_alive.borrow().as_ref().map(KeepAlive::deadline);
         keep_alive.into_iter().chain(self.client.deadline()).min()

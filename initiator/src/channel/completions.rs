@@ -43,7 +43,7 @@ impl CompletionQueue {
             Submitter::Close => return self.close_result = self.close_result.and(result.map(drop)),
             Submitter::Abandoned => return,
         };
-        if result.is_err_and(|error| error != Error::Cancelled) {
+        if result.is_err_and(|error| !matches!(error, Error::Cancelled | Error::Unsupported)) {
             self.stats.errors.increment();
         }
         let buffer = match buffer.map(Buffer::try_from).transpose() {

@@ -27,6 +27,7 @@ pub(super) enum JobOp {
     Discard,
     Flush(FlushMark),
     Atomic(Atomic),
+    Extents,
 }
 
 impl JobOp {
@@ -190,6 +191,7 @@ impl Job {
                 let operation = Operation::Atomic { offset: at, op };
                 (JobCommand::new(operation, payload), left)
             }
+            JobOp::Extents => (build.get_extents(at, left, self.buffer.clone()?), left),
             _ if at % block != 0 || left < block => {
                 let start = at - at % block;
                 let mut command = build.read(start, scratch(to_usize(block))?);
@@ -298,6 +300,7 @@ impl CommandBuilder {
     fn read(&self, offset: u64, into: Span) -> JobCommand {
         let ((lba, blocks), fua) = (self.lba_range(offset, into.len() as u64), false);
         let sqe = IoCommand::Read { lba, blocks, fua }.encode(self.namespace);
+        let offset = Some(offset);
         JobCommand::new(Operation::Read { sqe, offset }, Payload::FromTarget(into))
     }
 
@@ -318,6 +321,14 @@ impl CommandBuilder {
             deallocate,
         };
         self.command(command, Payload::None)
+    }
+
+    fn get_extents(&self, offset: u64, length: u64, into: Span) -> JobCommand {
+        let sqe = IoCommand::GetExtents { offset, length }.encode(self.namespace);
+        JobCommand::new(
+            Operation::Read { sqe, offset: None },
+            Payload::FromTarget(into),
+        )
     }
 
     /// Dataset Management with one range (NVM Command Set 1.0, section 3.2.3).

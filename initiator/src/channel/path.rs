@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use farblock_common::counters::Stats;
 use farblock_common::units::format_duration;
-use farblock_common::wire::extensions::Access;
+use farblock_common::wire::extensions::{Access, Extensions};
 use tracing::debug;
 
 use super::connect::connect_io_queues;
@@ -228,8 +228,14 @@ impl PathQueues {
 impl LivePath {
     fn check_timeouts(&mut self, client: &CommandClient, now: Instant) -> Result<()> {
         if now >= self.next_timeout_check {
-            let oldest = client.queues().oldest_command().unwrap_or(now);
-            self.next_timeout_check = oldest + COMMAND_TIMEOUT;
+            // Under a farblock target's rate limit, a command may wait long for those ahead of it.
+            let extensions = self.association.controller.extensions;
+            let since = if extensions.contains(Extensions::FENCE) {
+                client.queues().stalled_since()
+            } else {
+                client.queues().oldest_command()
+            };
+            self.next_timeout_check = since.unwrap_or(now) + COMMAND_TIMEOUT;
             if now >= self.next_timeout_check {
                 return Err(Lost.because(format_args!(
                     "the target did not answer a command within {}",

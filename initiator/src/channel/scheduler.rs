@@ -8,6 +8,7 @@ use farblock_common::counters::Stats;
 use farblock_common::memory::Span;
 use farblock_common::slab::Key;
 use farblock_common::wire::Status;
+use farblock_common::wire::extensions::Extensions;
 use tracing::{trace, warn};
 
 use super::job::{Failure, Job, JobCommand, JobOp, Submitter};
@@ -57,6 +58,10 @@ impl<'a> Destination<'a> {
                 queue: queues.client.queues().choose()?,
             })
         })
+    }
+
+    fn has(&self, extension: Extensions) -> bool {
+        (self.path.association.controller.extensions).contains(extension)
     }
 
     fn supports_atomic(&self, offset: u64) -> bool {
@@ -175,6 +180,9 @@ impl Scheduler {
             match job.op {
                 _ if !entry.is_present => job.failure = Some(Failure::Fatal(Error::NoNamespace)),
                 JobOp::Atomic(_) if !destination.supports_atomic(job.range.start) => {
+                    job.failure = Some(Failure::Fatal(Error::Unsupported));
+                }
+                JobOp::Extents if !destination.has(Extensions::ALLOCATION) => {
                     job.failure = Some(Failure::Fatal(Error::Unsupported));
                 }
                 // Deallocation is advisory, so it succeeds without Dataset Management.
@@ -302,6 +310,7 @@ impl Scheduler {
                 stats.flushes.increment();
             }
             JobOp::Atomic(_) => return Ok(job.value),
+            JobOp::Extents => {}
         }
         Ok(0)
     }

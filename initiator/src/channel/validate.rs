@@ -44,6 +44,14 @@ pub(super) fn to_job(
         Request::FetchAndAdd { offset, addend } => {
             (JobOp::Atomic(Atomic::FetchAndAdd(addend)), offset, WORD)
         }
+        Request::Extents {
+            offset,
+            length,
+            buffer,
+        } => {
+            hold(buffer);
+            (JobOp::Extents, offset, length)
+        }
     };
     let range = offset..offset.saturating_add(length);
     Job::new(
@@ -59,7 +67,9 @@ pub(super) fn to_job(
 /// The buffer of a request that does not become a job.
 pub(super) fn into_buffer(request: Request) -> Option<Span> {
     match request {
-        Request::Read { buffer, .. } | Request::Write { buffer, .. } => Some(buffer.into()),
+        Request::Read { buffer, .. }
+        | Request::Write { buffer, .. }
+        | Request::Extents { buffer, .. } => Some(buffer.into()),
         _ => None,
     }
 }

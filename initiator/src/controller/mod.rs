@@ -8,6 +8,7 @@ mod refresh;
 use std::sync::Arc;
 use std::time::Instant;
 
+use farblock_common::wire::extensions::Extensions;
 use tracing::{Instrument, Span, debug, debug_span, error, info, warn};
 
 use self::backoff::Backoff;
@@ -193,6 +194,7 @@ impl Controller {
         (status.extensions, status.device) = (live.extensions, info.device.clone());
         status.io_queues = info.queues_per_channel * self.volume.channel_count();
         status.queue_size = info.queue_size;
+        status.allocated = namespaces.first().and_then(|first| first.allocated);
         drop(status);
 
         debug!(parent: &info.span, generation = self.id.generation, "path is live");
@@ -270,6 +272,12 @@ impl Poller for Controller {
             Phase::Live(live) => Some(live.association.last_response()),
             _ => None,
         });
+        if let Some(allocated) = self.admin.take_keep_alive_result()
+            && let Phase::Live(live) = &self.phase
+            && (live.association.controller.extensions).contains(Extensions::ALLOCATION)
+        {
+            self.volume.monitor().lock().allocated = Some(allocated);
+        }
         let mut progress = self.volume.controller_notifier(self.id.path).take();
         if progress {
             self.handle_notification();

@@ -12,6 +12,10 @@ const FLUSH: u32 = 25;
 const INIT: u32 = 26;
 const INTERRUPT: u32 = 36;
 const FALLOCATE: u32 = 43;
+const LSEEK: u32 = 46;
+
+/// `fuse_lseek_in.whence`. The kernel sends only this and SEEK_DATA.
+const SEEK_HOLE: u32 = 4;
 
 /// The protocol of Linux 6.1.
 const VERSION: [u32; 2] = [7, 36];
@@ -95,6 +99,11 @@ pub enum Io {
         length: u64,
         mode: FallocateFlags,
     },
+    /// SEEK_HOLE or SEEK_DATA.
+    Seek {
+        offset: u64,
+        for_hole: bool,
+    },
     Fsync,
     /// FUSE_FLUSH: one descriptor is being closed.
     Close,
@@ -144,6 +153,11 @@ impl InHeader {
                 };
                 return Request::Io(fallocate.handle, io);
             }
+            // `fuse_lseek_in` has `whence` where a transfer has its size.
+            LSEEK => Io::Seek {
+                offset,
+                for_hole: transfer.size == SEEK_HOLE,
+            },
             FSYNC => Io::Fsync,
             FLUSH => Io::Close,
             INTERRUPT => return Request::Interrupt(Unique(self.arguments[0])),

@@ -13,7 +13,7 @@ use fuser::{
 
 use super::inode_of;
 use super::page_cache::PageCache;
-use crate::Namespace;
+use crate::{Monitor, Namespace};
 
 /// How long the kernel may cache a name or an attribute. Growth of a file is notified at once.
 const ATTR_TTL: Duration = Duration::from_secs(1);
@@ -42,17 +42,19 @@ struct InodeTable {
     /// The permissions of a newly found namespace.
     permissions: Permissions,
     page_cache: Option<PageCache>,
+    monitor: Monitor,
     mounted: SystemTime,
     next_handle: AtomicU64,
     open_files: AtomicU64,
 }
 
 impl Inodes {
-    pub fn new(permissions: Permissions, page_cache: Option<PageCache>) -> Self {
+    pub fn new(permissions: Permissions, page_cache: Option<PageCache>, monitor: Monitor) -> Self {
         Self(Arc::new(InodeTable {
             files: Mutex::default(),
             permissions,
             page_cache,
+            monitor,
             mounted: SystemTime::now(),
             next_handle: AtomicU64::new(1),
             open_files: AtomicU64::new(0),
@@ -100,11 +102,13 @@ impl Inodes {
             let (file, permissions) = self.find(|file| inode_of(file) == inode)?;
             (FileType::RegularFile, 1, file.size, permissions)
         };
+        // `cp` looks for holes only in a file with fewer blocks than its size. `tar -S` takes a file
+        // without any for one hole.
+        let allocated = self.0.monitor.lock().allocated.unwrap_or(size);
         Some(FileAttr {
             ino: inode,
             size,
-            // With fewer blocks, `tar -S` would treat the file as one hole.
-            blocks: size.div_ceil(SECTOR.into()),
+            blocks: allocated.max(1).min(size).div_ceil(SECTOR.into()),
             atime: self.0.mounted,
             mtime: self.0.mounted,
             ctime: self.0.mounted,

@@ -15,6 +15,7 @@ use super::caller::Caller;
 
 use super::dirty_files::{DirtyFiles, FlushMark, FlushReason, Flushed, OpenFile};
 use super::inode_of;
+use super::seek::Seek;
 use super::transport::{Origin, Transports};
 use crate::block::{BlockChannel, FrontEndEvent, Reactor};
 use crate::{Buffer, Completion, Error, Request, State};
@@ -50,6 +51,7 @@ enum IoKind {
     Read,
     Write { length: usize, durable: bool },
     Zero,
+    Seek(Seek),
     Flush(FlushReason, FlushMark),
 }
 
@@ -165,6 +167,9 @@ impl<C: BlockChannel> IoRequests<C> {
                 length,
                 mode,
             } => admit_fallocate(offset, length, size.saturating_sub(offset), mode),
+            Io::Seek { offset, for_hole } => {
+                Ok(self.admit_seek(Seek::new(offset, size, for_hole)?))
+            }
             Io::Fsync => Ok(flush(FlushReason::Fsync)),
             Io::Close if self.dirty_files.must_flush_on_close(file) => {
                 Ok(flush(FlushReason::Close))
@@ -194,6 +199,21 @@ impl<C: BlockChannel> IoRequests<C> {
             );
         };
         Admission::Submit(IoKind::Read, Request::Read { offset, buffer })
+    }
+
+    fn admit_seek(&self, seek: Seek) -> Admission {
+        let (kind, length) = (IoKind::Seek(seek), Seek::BUFFER_LENGTH);
+        match self.take_buffer(length) {
+            Some(buffer) => Admission::Submit(kind, seek.request(buffer)),
+            None => Admission::WaitForBuffer(
+                kind,
+                PendingIo {
+                    offset: 0,
+                    length,
+                    data: None,
+                },
+            ),
+        }
     }
 
     fn admit_write(&mut self, origin: Origin, offset: u64, length: usize, fua: bool) -> Admission {
@@ -284,6 +304,8 @@ impl<C: BlockChannel> IoRequests<C> {
                 buffer,
                 fua,
             }
+        } else if let IoKind::Seek(seek) = kind {
+            seek.request(buffer)
         } else {
             self.kernel.adopt(origin, &buffer);
             Request::Read { offset, buffer }
@@ -304,6 +326,11 @@ impl<C: BlockChannel> IoRequests<C> {
         };
         let mut result = completion.result.map(drop);
         match request.kind {
+            IoKind::Seek(seek) => {
+                let found = seek.result(&completion).map(u64::to_ne_bytes);
+                let body = found.as_ref().map(|it| &it[..]).map_err(|errno| *errno);
+                return self.kernel.reply(request.origin, body);
+            }
             IoKind::Write { durable: false, .. } | IoKind::Zero if result.is_ok() => {
                 self.dirty_files.wrote(self.thread, request.file);
             }

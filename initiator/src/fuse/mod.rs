@@ -27,6 +27,7 @@ mod io_requests;
 mod metadata_proxy;
 mod mountpoint;
 mod page_cache;
+mod seek;
 mod siblings;
 mod threads;
 mod transport;
@@ -224,6 +225,7 @@ impl Mount {
         let inodes = Inodes::new(
             permissions,
             options.cache.then(|| PageCache::new(channel.monitor())),
+            channel.monitor(),
         );
         inodes.set_namespaces(channel.namespaces());
         let devices = Device::open_all(mounted.as_fd(), threads, max_transfer as usize)?;

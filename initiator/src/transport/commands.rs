@@ -19,9 +19,16 @@ const GENERATION: u16 = 1 << INDEX_BITS;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Operation {
     Command(Sqe),
-    Read { sqe: Sqe, offset: u64 },
+    /// `offset` is where the data is in the volume. It is `None` for a map of extents.
+    Read {
+        sqe: Sqe,
+        offset: Option<u64>,
+    },
     Write(Sqe),
-    Atomic { offset: u64, op: Atomic },
+    Atomic {
+        offset: u64,
+        op: Atomic,
+    },
 }
 
 impl Operation {

@@ -139,6 +139,11 @@ impl QueueSet {
         self.queues.iter().filter_map(oldest).min()
     }
 
+    /// Since when some queue has had commands outstanding, and has completed none.
+    pub fn stalled_since(&self) -> Option<Instant> {
+        self.queues.iter().filter_map(Queue::stalled_since).min()
+    }
+
     /// Sends the queued commands, or continues closing after an error.
     pub fn start_io(&mut self, reactor: &mut Reactor) {
         if self.error.is_none() {

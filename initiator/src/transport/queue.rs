@@ -35,6 +35,8 @@ pub(crate) struct Queue {
     batch: Vec<(CommandId, Operation)>,
     batch_deadline: Instant,
     last_latency: Duration,
+    /// When the last command of a job completed.
+    last_completion: Instant,
     span: tracing::Span,
 }
 
@@ -54,6 +56,7 @@ impl Queue {
             batch: Vec::with_capacity(entries.into()),
             batch_deadline: now,
             last_latency: Duration::ZERO,
+            last_completion: now,
             span,
         }
     }
@@ -193,7 +196,7 @@ impl Queue {
             "command completed"
         );
         if let CommandOwner::Job(_) = command.owner {
-            self.last_latency = now - command.submitted;
+            (self.last_latency, self.last_completion) = (now - command.submitted, now);
             stats.latency.record(self.last_latency);
             stats.commands.increment();
             if status.code() == Status::TRANSIENT_TRANSPORT_ERROR {
@@ -211,6 +214,11 @@ impl Queue {
             }
         }
         Some(completed)
+    }
+
+    /// Since when the queue has had commands outstanding, and has completed none.
+    pub(super) fn stalled_since(&self) -> Option<Instant> {
+        Some(self.commands.oldest()?.max(self.last_completion))
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {

@@ -158,7 +158,9 @@ impl RdmaConnection {
         let len = command.payload.len();
         match (operation, command.payload.span()) {
             (Operation::Read { sqe, offset }, Some(span)) => {
-                if let Some(from) = self.volume_address(offset, len, extensions::Access::READ) {
+                if let Some(offset) = offset
+                    && let Some(from) = self.volume_address(offset, len, extensions::Access::READ)
+                {
                     let into = self.keys.local(span);
                     self.sends.push(SendOp::Read { into, from }, Some(id));
                     command.one_sided = true;

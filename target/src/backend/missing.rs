@@ -10,10 +10,11 @@ use uuid::Uuid;
 use super::{Backend, BackendChannel, BackendInfo, Geometry};
 use crate::status::VolumeFault;
 
-/// A backend without blocks, which always has the fault [`VolumeFault::Missing`].
+/// A backend without blocks, whose fault [lacks an image](VolumeFault::lacks_image).
 pub(crate) struct MissingBackend {
     pub(crate) path: PathBuf,
     pub(crate) read_only: bool,
+    pub(crate) fault: VolumeFault,
 }
 
 impl Backend for MissingBackend {
@@ -21,6 +22,7 @@ impl Backend for MissingBackend {
         BackendInfo {
             path: self.path.clone(),
             uuid: Uuid::nil(),
+            nguid: Uuid::nil(),
             block_size: BlockSize::B512,
             read_only: self.read_only,
             in_memory: false,
@@ -37,7 +39,7 @@ impl Backend for MissingBackend {
     }
 
     fn fault(&self) -> Option<VolumeFault> {
-        Some(VolumeFault::Missing)
+        Some(self.fault)
     }
 
     fn open_channel(self: Arc<Self>, _: Geometry, _: Waker) -> Box<dyn BackendChannel> {

@@ -13,6 +13,7 @@ use farblock_common::counters::Stats;
 use farblock_common::memory::{Region, Span, TruncationCanary};
 use farblock_common::platform::{Op, Ring, Token, ZeroMode};
 use farblock_common::slab::Key;
+use farblock_common::sparse::ExtentMap;
 use farblock_common::wire::BlockSize;
 use uuid::Uuid;
 
@@ -32,6 +33,14 @@ pub trait Backend: Send + Sync {
 
     /// The fault that has been detected so far, if any. Makes no system call.
     fn fault(&self) -> Option<VolumeFault>;
+
+    /// The space that the storage took and had left, when it was last measured.
+    fn space(&self) -> Space {
+        Space {
+            allocated: self.geometry().size,
+            ..Space::default()
+        }
+    }
 
     /// Opens a channel for one queue, on the thread that will use it. `waker` wakes that thread.
     fn open_channel(self: Arc<Self>, geometry: Geometry, waker: Waker) -> Box<dyn BackendChannel>;
@@ -94,6 +103,9 @@ pub enum BlockIo {
     Zero { range: Range<u64>, mode: ZeroMode },
     /// Makes durable every write that completed, on any channel, before this was submitted.
     Flush,
+    /// Finds the first `limit` extents of a range that may hold data. The range need not be whole
+    /// blocks. The map shows every write that completed before this was submitted.
+    Map { range: Range<u64>, limit: usize },
 }
 
 /// The end of a [`BlockIo`].
@@ -101,8 +113,18 @@ pub enum BlockIo {
 pub struct BlockCompletion {
     /// The tag that was passed to [`BackendChannel::submit`].
     pub tag: Key,
-    /// `StorageFull` and `QuotaExceeded` are reported to the host as a lack of space.
+    /// The host is told of a [lack of space](is_lack_of_space), and of no other cause.
     pub result: io::Result<()>,
+    /// The result of a [`BlockIo::Map`].
+    pub extents: Option<ExtentMap>,
+}
+
+/// True for the errors of storage that is full.
+pub fn is_lack_of_space(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+    )
 }
 
 /// What a channel may use of its thread and its queue.
@@ -131,6 +153,8 @@ pub struct BackendInfo {
     pub path: PathBuf,
     /// The namespace's UUID.
     pub uuid: Uuid,
+    /// The namespace's NGUID.
+    pub nguid: Uuid,
     /// The unit of all I/O.
     pub block_size: BlockSize,
     /// True if the storage cannot be written.
@@ -139,6 +163,17 @@ pub struct BackendInfo {
     pub in_memory: bool,
     /// True if the storage can zero a range without allocating it.
     pub discards: bool,
+}
+
+/// How much storage a backend takes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Space {
+    /// The bytes that it has allocated.
+    pub allocated: u64,
+    /// The bytes that it could still allocate, if that is known.
+    pub free: Option<u64>,
+    /// True if writes fail, or are about to, for lack of space.
+    pub is_full: bool,
 }
 
 /// The properties of a backend that change when it grows.

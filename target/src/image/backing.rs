@@ -20,7 +20,7 @@ const HUGETLBFS: u32 = 0x9584_58f6;
 const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
 
 /// The unit of `st_blocks`.
-const STAT_BLOCK: u64 = 512;
+pub(super) const STAT_BLOCK: u64 = 512;
 
 /// What stores an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,13 +45,7 @@ pub(super) struct Backing {
 impl Backing {
     pub(super) fn new(file: File) -> io::Result<Self> {
         let found = file.metadata()?;
-        let file_system = sys::fstatfs(&file)?;
-        #[expect(
-            clippy::cast_possible_truncation,
-            clippy::cast_sign_loss,
-            reason = "a magic number has 32 bits, in a field whose type varies"
-        )]
-        let kind = match file_system.f_type as u32 {
+        let kind = match magic(&sys::fstatfs(&file)?) {
             _ if found.file_type().is_block_device() => BackingKind::Device {
                 number: found.rdev(),
                 sector: sys::ioctl_blksszget(&file)?,
@@ -232,6 +226,16 @@ impl Backing {
         let text = fs::read_to_string(sysfs_entry(number).join(name)).ok()?;
         text.trim().parse().ok()
     }
+}
+
+/// The magic number of a file system.
+#[expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "it has 32 bits, in a field whose type varies"
+)]
+pub(super) fn magic(file_system: &sys::StatFs) -> u32 {
+    file_system.f_type as u32
 }
 
 /// A block device's directory in sysfs.

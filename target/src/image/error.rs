@@ -96,7 +96,7 @@ impl ImageErrorKind {
         )
     }
     /// Names the image that has this problem.
-    pub(super) fn of(self, path: &Path) -> ImageError {
+    pub(crate) fn of(self, path: &Path) -> ImageError {
         ImageError {
             path: path.to_owned(),
             kind: self,

@@ -7,6 +7,7 @@ mod geometry;
 mod identity;
 mod location;
 mod lock_file;
+mod space;
 mod sync_error_log;
 #[cfg(test)]
 mod tests;
@@ -16,12 +17,14 @@ use farblock_common::helper::{Helper, Job};
 use farblock_common::memory::Region;
 use farblock_common::mutex::lock;
 use farblock_common::platform::{Fd, Issue};
+use farblock_common::sparse::ExtentMap;
 use farblock_common::wire::BlockSize;
-use std::fs;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::{fs, io};
 
 use self::backing::{Backing, BackingKind};
 pub(crate) use self::check::{check, check_lockable};
@@ -30,11 +33,12 @@ pub use self::error::{ImageError, ImageErrorKind};
 use self::geometry::{check_request, choose_backend, measure, volume_size};
 use self::identity::Identity;
 use self::location::Location;
+use self::space::SpaceMonitor;
 use self::sync_error_log::SyncErrorLog;
 use self::truncation_record::TruncationRecord;
 use crate::backend::file::BackingFile;
-use crate::backend::{BackendInfo, Geometry};
-use crate::spec::{BackendKind, ImageSpec};
+use crate::backend::{BackendInfo, Geometry, Space};
+use crate::spec::{BackendKind, ImageSpec, Nguid};
 use crate::status::VolumeFault;
 
 /// What opening an image needs to know of the target.
@@ -62,6 +66,7 @@ pub struct Image {
     is_copied: bool,
     location: Location,
     sync_errors: SyncErrorLog,
+    space: SpaceMonitor,
     helper: Helper,
     /// Never held across a system call, so that no reader waits for a disk.
     geometry: RwLock<Geometry>,
@@ -118,6 +123,11 @@ impl Image {
             info: BackendInfo {
                 path: spec.path.clone(),
                 uuid,
+                nguid: match spec.nguid {
+                    Nguid::Uuid => uuid,
+                    Nguid::Image => identity.uuid(),
+                    Nguid::Given(nguid) => nguid,
+                },
                 block_size,
                 read_only: spec.read_only,
                 in_memory: backing.is_in_memory(),
@@ -131,6 +141,7 @@ impl Image {
             backing,
             location: Location::of(&spec.path).map_err(cannot_be("examined"))?,
             sync_errors: SyncErrorLog::open(context.state_directory, key, &spec.path)?,
+            space: SpaceMonitor::default(),
             helper: Helper::default(),
             geometry: RwLock::default(),
             growing: Mutex::new(()),
@@ -142,7 +153,8 @@ impl Image {
             // Otherwise a crash could leave an empty file, whose size the next start would refuse.
             image.backing.file.sync_all().map_err(cannot_be("synced"))?;
         }
-        if !identity.is_persistent && spec.uuid.is_none() {
+        image.measure_space();
+        if !identity.is_persistent && (spec.uuid.is_none() || spec.nguid == Nguid::Image) {
             tracing::warn!(
                 image = %spec.path.display(),
                 "the device has no lasting name, so mounts will not resume after a reboot; \
@@ -199,6 +211,22 @@ impl Image {
             region.populate();
         }
         Ok(region)
+    }
+
+    /// Measures the space that the image takes and has left. This may block.
+    pub fn measure_space(&self) {
+        let stored = self.current().stored;
+        self.space.measure(&self.backing, &self.info, stored);
+    }
+
+    /// Opens the image a second time, to read it through the page cache.
+    pub fn reopen(&self) -> io::Result<fs::File> {
+        fs::File::open(format!("/proc/self/fd/{}", self.fd().0))
+    }
+
+    /// Makes all that was written durable, while hosts may be writing. A failure is recorded.
+    pub fn sync_in_use(&self) -> Result<(), ImageError> {
+        (self.sync_on_second_fd()).map_err(|kind| kind.of(&self.info.path))
     }
 
     /// Removes the image if opening it created it, so that a failed start changes nothing.
@@ -278,8 +306,7 @@ impl Image {
     /// Syncs while hosts may be flushing. A write-back error is reported once for each open file,
     /// so this uses a second one, and a host's flush still sees the error.
     fn sync_on_second_fd(&self) -> Result<(), ImageErrorKind> {
-        let again = fs::File::open(format!("/proc/self/fd/{}", self.fd().0));
-        self.sync_through(&again.map_err(cannot_be("synced"))?)
+        self.sync_through(&self.reopen().map_err(cannot_be("synced"))?)
     }
 
     fn sync_through(&self, file: &fs::File) -> Result<(), ImageErrorKind> {
@@ -347,6 +374,22 @@ impl BackingFile for Image {
 
     fn next_data(&self, offset: u64) -> Option<u64> {
         self.backing.next_data(offset)
+    }
+
+    fn extents(&self, range: Range<u64>, limit: usize) -> io::Result<ExtentMap> {
+        // The file system does not learn of an RDMA device's writes to a mapping.
+        if self.backend == BackendKind::Mmap && !self.info.read_only {
+            return Ok(ExtentMap::all_data(range));
+        }
+        ExtentMap::of_file(&self.backing.file, range, limit)
+    }
+
+    fn space(&self) -> Space {
+        self.space.last()
+    }
+
+    fn record_no_space(&self) {
+        self.space.record_failure();
     }
 
     fn spawn(&self, job: Arc<dyn Job>) {

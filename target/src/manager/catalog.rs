@@ -8,17 +8,23 @@ use uuid::Uuid;
 use super::error::Error;
 use super::volume::Volume;
 use crate::limits;
+use crate::name::SnapshotName;
 
 /// The names and NQNs that are taken.
 #[derive(Default)]
 pub(super) struct Names {
     nqns: BTreeMap<String, Nqn>,
     by_nqn: BTreeMap<Nqn, String>,
+    /// How many of them are snapshots'.
+    snapshots: usize,
 }
 
 impl Names {
     pub(super) fn insert(&mut self, name: &str, nqn: &Nqn) -> Result<(), Error> {
-        if self.nqns.len() >= limits::VOLUMES {
+        let is_snapshot = SnapshotName::is_one(name);
+        if is_snapshot && self.snapshots >= limits::OPEN_SNAPSHOTS {
+            return Err(Error::TooManySnapshots);
+        } else if !is_snapshot && self.nqns.len() - self.snapshots >= limits::VOLUMES {
             return Err(Error::TooManyVolumes);
         } else if self.nqns.contains_key(name) {
             return Err(Error::SameName(name.into()));
@@ -30,13 +36,15 @@ impl Names {
         }
         self.nqns.insert(name.into(), nqn.clone());
         self.by_nqn.insert(nqn.clone(), name.into());
+        self.snapshots += usize::from(is_snapshot);
         Ok(())
     }
 
     pub(super) fn remove(&mut self, name: &str) {
-        self.nqns
-            .remove(name)
-            .inspect(|nqn| drop(self.by_nqn.remove(nqn)));
+        if let Some(nqn) = self.nqns.remove(name) {
+            self.by_nqn.remove(&nqn);
+            self.snapshots -= usize::from(SnapshotName::is_one(name));
+        }
     }
 
     /// Fails if hosts find another volume by the last part of this NQN. Its URL would stop working.
@@ -94,16 +102,33 @@ impl Catalog {
             return Err(Error::Stopping);
         }
         if let Some(uuid) = volume.uuid() {
-            if let Some(first) = self.by_uuid.get(&uuid).cloned() {
-                return Err(Error::SameUuid {
-                    first,
-                    second: name,
-                });
-            }
+            self.check_uuid(&name, uuid)?;
             self.by_uuid.insert(uuid, name.clone());
         }
         self.volumes.insert(name, volume);
         Ok(())
+    }
+
+    /// Fails if the volume called `name` cannot have this UUID.
+    pub(super) fn check_uuid(&self, name: &str, uuid: Uuid) -> Result<(), Error> {
+        self.by_uuid.get(&uuid).map_or(Ok(()), |first| {
+            Err(Error::SameUuid {
+                first: first.clone(),
+                second: name.into(),
+            })
+        })
+    }
+
+    /// A volume and its open snapshots.
+    pub(super) fn family(&mut self, name: &str) -> Vec<Volume> {
+        self.family_mut(name).map(|volume| volume.clone()).collect()
+    }
+
+    pub(super) fn family_mut(&mut self, name: &str) -> impl Iterator<Item = &mut Volume> {
+        // `A` follows `@`.
+        let candidates = self.volumes.range_mut(name.to_owned()..format!("{name}A"));
+        let is_member = move |key: &str| key.split('@').next() == Some(name);
+        candidates.filter_map(move |(key, volume)| is_member(key).then_some(volume))
     }
 
     /// Takes a volume out. Its name stays reserved.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use farblock_common::nqn::{Nqn, NqnError};
 use farblock_common::units::format_duration;
@@ -9,6 +10,8 @@ use farblock_common::url::Url;
 
 use crate::image::ImageError;
 use crate::limits;
+use crate::name::{InvalidName, Name, SnapshotName};
+use crate::pool::PoolError;
 use crate::server::ServerError;
 
 /// It displays as one line with the cause. A remedy that depends on how the user gave the request,
@@ -20,6 +23,10 @@ pub enum Error {
     Image(#[from] ImageError),
     #[error(transparent)]
     Server(#[from] ServerError),
+    #[error(transparent)]
+    Pool(#[from] PoolError),
+    #[error(transparent)]
+    Name(#[from] InvalidName),
     /// No volume allows any host, so a listener that other machines can reach is a mistake.
     #[error("{0} is open to the network")]
     OpenListener(Url),
@@ -71,6 +78,60 @@ pub enum Error {
         path: PathBuf,
         cause: io::Error,
     },
+    #[error("volume {name}: the record of its evicted hosts cannot be used: {}: {cause}", .path.display())]
+    EvictionRecord {
+        name: String,
+        path: PathBuf,
+        cause: io::Error,
+    },
+    #[error("the change is made, but a restart would undo it: {0}")]
+    NotRecorded(Box<Self>),
+    #[error(
+        "{0} would admit any host, which lets one escape its secret or its read-only access under another name"
+    )]
+    OpenToAnyHost(String),
+    #[error("the target has no pool")]
+    NoPool,
+    #[error("{0} is not in the pool")]
+    NotInPool(String),
+    #[error("{0} has its image in the pool, where it is always served")]
+    InPool(String),
+    #[error("{0} is a snapshot, which has its volume's hosts and limits")]
+    IsSnapshot(String),
+    #[error("{} belongs to a volume of the pool; copy it out, or clone a snapshot", .0.display())]
+    WithinPool(PathBuf),
+    #[error("{name} is damaged, and is left as it is: {cause}")]
+    Damaged { name: String, cause: String },
+    #[error("the volume {name} exists, with {term}")]
+    OtherTerms { name: Name, term: &'static str },
+    #[error("there is no snapshot {0}")]
+    UnknownSnapshot(SnapshotName),
+    #[error("{0} has snapshots ({1})")]
+    HasSnapshots(Name, usize),
+    #[error("hosts have {} snapshots open already", limits::OPEN_SNAPSHOTS)]
+    TooManySnapshots,
+    #[error("{0} may have lost writes, so a snapshot of it could be incomplete")]
+    MayHaveLostWrites(String),
+    #[error(
+        "{name} is in use by {}, and a snapshot of a volume in use needs reflinks; unmount it \
+         first, or keep its image and the pool on one XFS or btrfs file system", list(.hosts)
+    )]
+    NoReflinks { name: String, hosts: Vec<Nqn> },
+    #[error(
+        "{name} has {extents} extents, so a snapshot could pause its hosts for {}",
+        format_duration(*.pause)
+    )]
+    LongPause {
+        name: String,
+        extents: u32,
+        pause: Duration,
+    },
+    #[error(
+        "the image of {0} is outside the pool, so it cannot be rolled back; clone the snapshot"
+    )]
+    KeptElsewhere(Name),
+    #[error("{name} is in use by {}; unmount it there first", list(.hosts))]
+    HasHosts { name: String, hosts: Vec<Nqn> },
     #[error("the target is stopping")]
     Stopping,
     #[error("volume {name}: {need}")]
@@ -91,7 +152,18 @@ impl Error {
     pub(super) fn may_pass(&self) -> bool {
         match self {
             Self::Image(error) => !error.kind.is_about_settings(),
-            _ => matches!(self, Self::OwnerRecord { .. } | Self::NoAnswer(_)),
+            _ => matches!(
+                self,
+                Self::OwnerRecord { .. } | Self::EvictionRecord { .. } | Self::NoAnswer(_)
+            ),
+        }
+    }
+
+    /// The same error, for a command that cannot be forced.
+    pub(super) fn without_force(self) -> Self {
+        match self {
+            Self::InUse { name, hosts } => Self::HasHosts { name, hosts },
+            other => other,
         }
     }
 }
@@ -108,6 +180,9 @@ pub enum OneSidedNeed {
     SharedWritable,
 }
 
+/// The most names in a message.
+const MAX_LISTED: usize = 20;
+
 /// Names for a message, each once.
 fn list(names: &[impl ToString]) -> String {
     let mut names: Vec<_> = names.iter().map(ToString::to_string).collect();
@@ -116,5 +191,8 @@ fn list(names: &[impl ToString]) -> String {
     if names.is_empty() {
         return "none".into();
     }
+    let more = names.len().saturating_sub(MAX_LISTED);
+    names.truncate(MAX_LISTED);
+    names.extend((more > 0).then(|| format!("and {more} more")));
     names.join(", ")
 }

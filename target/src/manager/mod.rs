@@ -2,50 +2,71 @@
 
 mod catalog;
 mod error;
+mod evictions;
+mod name_locks;
 mod open;
 mod parallel;
+mod pool;
 mod preflight;
 mod reconcile;
+mod set;
+mod update;
 mod validate;
 mod volume;
 mod watch;
 mod watch_state;
 
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::{Arc, Mutex, RwLock, Weak};
 use std::time::Duration;
 
 use farblock_common::mutex::lock;
 
 use self::catalog::Catalog;
 pub use self::error::{Error, OneSidedNeed};
+use self::name_locks::{NameGuard, NameLocks};
+pub use self::pool::{Content, Taken};
 pub use self::preflight::Finding;
 pub use self::reconcile::Change;
+pub use self::update::Update;
 
 pub use self::volume::Origin;
 use self::volume::{Storage, Volume};
 use crate::backend::file::BackingFile;
 use crate::image;
 use crate::limits;
+use crate::pool::Pool;
 use crate::server::{Server, ServerError};
 use crate::spec::{Policy, Settings, VolumeSpec};
 use crate::status::{ListenerStatus, TargetStatus, VolumeFault, VolumeStatus};
 
 /// Opens images, and serves them as volumes. A volume is named by its short name or by its NQN.
 pub struct Manager {
+    this: Weak<Self>,
     settings: Settings,
     server: Server,
+    pool: Option<Pool>,
     /// Never held while a disk is waited for.
     catalog: Mutex<Catalog>,
     /// Shared while an image may be created, so that a shutdown leaves none half created.
     creating: RwLock<()>,
     /// Held for the whole of a reconciliation.
     reconciling: Mutex<()>,
+    /// Held while a volume's image is created, resized, copied, replaced or deleted.
+    operations: NameLocks,
+    /// Held while a volume's record changes, or one of its snapshots is opened or closed. It is taken
+    /// after `operations`, and never for a whole copy, so that an eviction need not wait for one.
+    records: NameLocks,
 }
 
 impl Manager {
     /// Checks the volumes against each other and against the listeners, without opening any.
     pub fn check(settings: &Settings, volumes: &[VolumeSpec]) -> Result<(), Error> {
-        validate::check_all(&settings.listen, volumes)
+        validate::check_all(settings, volumes)
+    }
+
+    /// Checks that the pool, if there is one, exists or could be created.
+    pub fn check_pool(settings: &Settings) -> Result<(), Error> {
+        Ok(settings.pool.as_deref().map_or(Ok(()), Pool::check)?)
     }
 
     /// Checks that only this machine can reach the listeners, as suits a target that allows no host.
@@ -91,14 +112,21 @@ impl Manager {
     ) -> Result<Arc<Self>, Error> {
         Self::check(&settings, volumes)?;
 
-        let manager = Arc::new(Self {
-            server: Server::start(&settings)?,
+        let server = Server::start(&settings)?;
+        let pool = settings.pool.as_deref().map(Pool::open).transpose()?;
+        let manager = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             settings,
+            server,
+            pool,
+            operations: NameLocks::default(),
+            records: NameLocks::default(),
             catalog: Mutex::default(),
             creating: RwLock::default(),
             reconciling: Mutex::default(),
         });
         let started = (manager.open_all(&volumes.iter().collect::<Vec<_>>(), origin))
+            .and_then(|()| manager.load_pool())
             .and_then(|()| Ok(watch::start(&manager).map_err(ServerError::Thread)?))
             .and_then(|()| Ok(manager.server.listen()?));
         let mut catalog = lock(&manager.catalog);
@@ -121,15 +149,27 @@ impl Manager {
         self.server.shutdown(Duration::from_secs(1));
     }
 
-    /// Opens a volume and starts serving it.
-    pub fn add(&self, spec: &VolumeSpec) -> Result<VolumeStatus, Error> {
-        let volume = self.open(spec, Origin::Request)?;
-        Ok(self.server.volume_status(&volume.subsystem))
+    /// Opens a volume and starts serving it, until the target stops.
+    pub fn add(&self, spec: &VolumeSpec) -> Result<(), Error> {
+        self.open(spec, Origin::Request).map(drop)
     }
 
     /// Stops serving a volume, and syncs its image. Fails if it has hosts, unless `force` is set.
     /// Returns what had asked for the volume, and the trouble that it had at its end.
+    ///
+    /// The pool forgets a volume whose image is kept elsewhere. Its other volumes can only be deleted.
     pub fn remove(&self, name: &str, force: bool) -> Result<(Origin, Option<VolumeFault>), Error> {
+        if let Volume {
+            origin: Origin::Pool,
+            spec,
+            ..
+        } = self.find(name)?
+        {
+            if spec.owner_directory.is_some() {
+                return Err(Error::InPool(spec.name.clone()));
+            }
+            return Ok((Origin::Pool, self.take_out(name, false, force)?.1));
+        }
         let volume = self.detach(name, force)?;
         let origin = volume.origin;
         let trouble = self.close(volume, limits::SHUTDOWN)?;
@@ -143,16 +183,17 @@ impl Manager {
         reconcile::run(self, configured)
     }
 
-    /// Grows a volume to `size`, or else to the size that its image now has. Returns the new size.
-    pub fn resize(&self, name: &str, size: Option<u64>) -> Result<u64, Error> {
-        let volume = self.find(name)?;
+    /// Grows a volume to `size`, or else to the size that its image now has.
+    pub fn resize(&self, name: &str, size: Option<u64>) -> Result<(), Error> {
+        let (_operation, volume) = self.lock_volume(&self.operations, name)?;
         let image = volume.image()?;
         if image.path_fault().is_some() {
             return Err(Error::ImageGone(name.into()));
         }
-        let size = image.grow(size)?;
+        image.grow(size)?;
+        image.measure_space();
         self.server.announce_resize(&volume.subsystem);
-        Ok(size)
+        Ok(())
     }
 
     /// Lets a volume work again after a failed sync or a truncation. Returns the trouble that it
@@ -183,6 +224,7 @@ impl Manager {
         drop(volume);
         // A reload must not change the hosts of a volume that is then opened with the old ones.
         let _reconciling = lock(&self.reconciling);
+        let _guards = (self.operations.lock(&name), self.records.lock(&name));
         let volume = self.detach(&name, true)?;
         let (spec, origin) = (Arc::clone(&volume.spec), volume.origin);
         let closed = self.close(volume, limits::SHUTDOWN);
@@ -191,7 +233,27 @@ impl Manager {
 
     /// The status of the whole target. Never waits for a disk.
     pub fn status(&self) -> TargetStatus {
-        self.server.status()
+        TargetStatus {
+            pool: self.settings.pool.clone(),
+            ..self.server.status()
+        }
+    }
+
+    /// The status of one volume, and who may use it. Never waits for a disk.
+    pub fn describe(&self, name: &str) -> Result<(VolumeStatus, Policy), Error> {
+        let volume = self.find(name)?;
+        Ok((
+            self.server.volume_status(&volume.subsystem),
+            volume.spec.policy.clone(),
+        ))
+    }
+
+    /// The volumes, without open snapshots. Their space is measured first, as far as their disks answer.
+    pub fn list(self: &Arc<Self>) -> Vec<VolumeStatus> {
+        watch::look_at_all(self);
+        let mut volumes = self.server.status().volumes;
+        volumes.retain(|volume| !volume.is_snapshot());
+        volumes
     }
 
     /// The listeners, in the order of the settings.
@@ -225,6 +287,19 @@ impl Manager {
         lock(&self.catalog).find(name).cloned()
     }
 
+    /// Finds a volume once its lock in `locks` is held.
+    fn lock_volume<'a>(
+        &self,
+        locks: &'a NameLocks,
+        name: &str,
+    ) -> Result<(NameGuard<'a>, Volume), Error> {
+        let short_name = self
+            .find(name)
+            .map_or(name.into(), |it| it.spec.name.clone());
+        let guard = locks.lock(&short_name);
+        Ok((guard, self.find(&short_name)?))
+    }
+
     /// Stops serving a volume. The caller must [`close`](Self::close) it.
     fn detach(&self, name: &str, force: bool) -> Result<Volume, Error> {
         let mut catalog = lock(&self.catalog);
@@ -251,18 +326,5 @@ impl Manager {
         drop(volume);
         lock(&self.catalog).release(&name);
         closed
-    }
-
-    /// Marks a volume as configured, and gives it a policy. Returns true if the policy is new.
-    fn configure(&self, name: &str, policy: &Policy) -> bool {
-        let mut catalog = lock(&self.catalog);
-        let Some(volume) = catalog.get_mut(name) else {
-            return false;
-        };
-        let is_new = volume.spec.policy != *policy;
-        volume.origin = Origin::Configuration;
-        Arc::make_mut(&mut volume.spec).policy = policy.clone();
-        self.server.configure(&volume.subsystem, policy);
-        is_new
     }
 }

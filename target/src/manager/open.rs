@@ -5,17 +5,20 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use farblock_common::mutex::lock;
+use farblock_common::nqn::Nqn;
 use farblock_common::shell::Operand;
 use tracing::warn;
 
 use super::catalog::Catalog;
 use super::error::Error;
+use super::pool::OnDemand;
 use super::validate::{self, Listeners};
 use super::volume::{Origin, Storage, Volume};
 use super::{Manager, parallel};
 use crate::backend::file::BackingFile;
 use crate::image::{Image, ImageContext};
 use crate::limits;
+use crate::namespace::Throttle;
 use crate::spec::VolumeSpec;
 
 impl Manager {
@@ -59,8 +62,18 @@ impl Manager {
 
     /// Opens a volume's image, however long that takes, and serves it.
     pub(super) fn open(&self, spec: &VolumeSpec, origin: Origin) -> Result<Volume, Error> {
-        let nqn = validate::check_volume(spec, &Listeners::of(&self.settings.listen))?;
+        let nqn = validate::check_volume(spec, origin, &Listeners::of(&self.settings.listen))?;
         lock(&self.catalog).reserve(&spec.name, &nqn)?;
+        self.open_reserved(spec, origin, nqn)
+    }
+
+    /// The same for a volume whose name is reserved. A failure frees the name.
+    pub(super) fn open_reserved(
+        &self,
+        spec: &VolumeSpec,
+        origin: Origin,
+        nqn: Nqn,
+    ) -> Result<Volume, Error> {
         let _creating = spec.image.size.map(|_| self.creating.read());
         let opened = self.open_storage(spec);
         let mut catalog = lock(&self.catalog);
@@ -71,8 +84,8 @@ impl Manager {
 
     /// Adds a volume without its image. The watch leaves it alone until [`Self::try_first_open`] has
     /// ended.
-    fn await_image(&self, spec: &VolumeSpec, origin: Origin) -> Result<Volume, Error> {
-        let nqn = validate::check_volume(spec, &Listeners::of(&self.settings.listen))?;
+    pub(super) fn await_image(&self, spec: &VolumeSpec, origin: Origin) -> Result<Volume, Error> {
+        let nqn = validate::check_volume(spec, origin, &Listeners::of(&self.settings.listen))?;
         let mut catalog = lock(&self.catalog);
         catalog.reserve(&spec.name, &nqn)?;
         let volume = Volume::new(spec.clone(), origin, nqn, None);
@@ -82,7 +95,7 @@ impl Manager {
     }
 
     /// Fails only for an error that waiting cannot cure.
-    fn try_first_open(&self, waiting: &Volume) -> Result<(), Error> {
+    pub(super) fn try_first_open(&self, waiting: &Volume) -> Result<(), Error> {
         let opened = self.open_awaited(waiting);
         *lock(&waiting.watch.busy_since) = None;
         match opened {
@@ -126,12 +139,24 @@ impl Manager {
                 Operand(name)
             );
         }
-        Storage::new(name, image, &self.settings.state_directory)
+        Storage::new(spec, image, &self.settings.state_directory)
     }
 
-    fn attach(&self, catalog: &mut Catalog, volume: Volume) -> Result<Volume, Error> {
+    pub(super) fn attach(&self, catalog: &mut Catalog, volume: Volume) -> Result<Volume, Error> {
         (catalog.insert(volume.clone())).inspect_err(|_| volume.remove_image_if_new())?;
-        self.server.attach(volume.subsystem.clone());
+        let (name, subsystem) = (&volume.spec.name, &volume.subsystem);
+        if volume.origin == Origin::Pool {
+            (subsystem.snapshots).get_or_init(|| OnDemand::new(self.this.clone(), name));
+        }
+        // A snapshot counts against its volume's limits.
+        let parent = name
+            .split_once('@')
+            .and_then(|(parent, _)| catalog.get(parent));
+        subsystem.namespace.set_throttle(match parent {
+            Some(parent) => parent.subsystem.namespace.throttle(),
+            None => Throttle::new(volume.spec.limits, Instant::now()),
+        });
+        self.server.attach(Arc::clone(subsystem));
         Ok(volume)
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::error::Error;
+use super::evictions::EvictionFile;
 use super::parallel;
 use super::volume::open_owner_file;
 use crate::image::{self, ImageContext};
@@ -86,6 +87,7 @@ impl Examiner {
         let identity = image::check(&spec.image_to_open(), &context)?;
         let uuid = spec.image.uuid.unwrap_or(identity);
         open_owner_file(&spec.name, uuid, &self.state_directory)?;
+        EvictionFile::of(&self.state_directory, &spec.name, uuid).read()?;
         if let Some((uuids, paths)) = &self.served
             && !(uuids.contains(&uuid) || paths.contains(&spec.image.path))
         {

@@ -13,7 +13,7 @@ use super::error::Error;
 use super::volume::{Origin, Volume};
 use super::{Manager, parallel, watch};
 use crate::limits;
-use crate::spec::VolumeSpec;
+use crate::spec::{Policy, VolumeSpec};
 
 /// How long a reload waits for the disk of a volume that it removes for good.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -38,6 +38,22 @@ pub enum Change {
     Lingers(String),
     /// Other hosts may use it, or with other access.
     PolicyChanged(String),
+    /// It has other rate limits.
+    LimitsChanged(String),
+    /// It is in the pool, and its record cannot be used.
+    Damaged(String),
+}
+
+impl Change {
+    /// For a volume that has just been put in the catalog.
+    pub(super) fn addition(volume: &Volume) -> Self {
+        let name = volume.spec.name.clone();
+        match (&volume.storage, &volume.damage) {
+            (Some(_), _) => Self::Added(name),
+            (None, None) => Self::Awaited(name),
+            (None, Some(_)) => Self::Damaged(name),
+        }
+    }
 }
 
 /// How to reverse a step.
@@ -55,6 +71,12 @@ struct Transaction<'a> {
 
 pub(super) fn run(manager: &Arc<Manager>, configured: &[VolumeSpec]) -> Result<Vec<Change>, Error> {
     watch::look_at_all(manager);
+    let is_in_pool = |spec: &&VolumeSpec| {
+        (lock(&manager.catalog).get(&spec.name)).is_some_and(|it| it.origin == Origin::Pool)
+    };
+    if let Some(spec) = configured.iter().find(is_in_pool) {
+        return Err(Error::SameName(spec.name.clone()));
+    }
     let mut transaction = Transaction {
         manager,
 
@@ -75,9 +97,29 @@ pub(super) fn run(manager: &Arc<Manager>, configured: &[VolumeSpec]) -> Result<V
             manager.server.linger(&volume.subsystem);
         }
     }
-    let changed = (configured.iter()).filter(|spec| manager.configure(&spec.name, &spec.policy));
-    (transaction.changes).extend(changed.map(|spec| Change::PolicyChanged(spec.name.clone())));
+    (transaction.changes).extend(configured.iter().flat_map(|spec| configure(manager, spec)));
     Ok(transaction.changes)
+}
+
+/// Marks a volume as configured, and gives it its hosts and its limits. An eviction stays.
+fn configure(manager: &Manager, wanted: &VolumeSpec) -> Vec<Change> {
+    let (mut catalog, name) = (lock(&manager.catalog), &wanted.name);
+    let Some(volume) = catalog.get_mut(name) else {
+        return Vec::new();
+    };
+    volume.origin = Origin::Configuration;
+    let policy = Policy {
+        evicted: volume.spec.policy.evicted.clone(),
+        ..wanted.policy.clone()
+    };
+    let changes = [
+        (volume.spec.policy != policy).then(|| Change::PolicyChanged(name.clone())),
+        (volume.spec.limits != wanted.limits).then(|| Change::LimitsChanged(name.clone())),
+    ];
+    let subsystem = Arc::clone(&volume.subsystem);
+    manager.apply(&mut catalog, name, &policy, wanted.limits);
+    manager.server.stop_lingering(&subsystem);
+    changes.into_iter().flatten().collect()
 }
 
 impl Transaction<'_> {
@@ -150,12 +192,8 @@ impl Transaction<'_> {
         let catalog = lock(&self.manager.catalog);
         let volumes = new.iter().filter_map(|spec| catalog.get(&spec.name));
         for volume in volumes.filter(|volume| volume.origin == Origin::Configuration) {
-            let name = volume.spec.name.clone();
-            self.undo.push(Undo::Remove(name.clone()));
-            self.changes.push(match volume.storage {
-                Some(_) => Change::Added(name),
-                None => Change::Awaited(name),
-            });
+            self.undo.push(Undo::Remove(volume.spec.name.clone()));
+            self.changes.push(Change::addition(volume));
         }
         opened
     }

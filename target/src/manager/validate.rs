@@ -7,12 +7,13 @@ use farblock_common::url::{Transport, Url};
 
 use super::catalog::Names;
 use super::error::{Error, OneSidedNeed};
+use super::volume::Origin;
 use crate::limits;
-use crate::spec::{BackendKind, OneSided, VolumeSpec};
+use crate::spec::{BackendKind, HostRule, OneSided, Policy, Settings, VolumeSpec};
 
 /// A volume's NQN: the one that was given, or else one made of its name.
-fn nqn(spec: &VolumeSpec) -> Result<Nqn, Error> {
-    let is_plain = |c: char| !c.is_whitespace() && !c.is_control() && !matches!(c, ':' | '/');
+pub(super) fn nqn(spec: &VolumeSpec) -> Result<Nqn, Error> {
+    let is_plain = |c: char| !c.is_whitespace() && !c.is_control() && !matches!(c, ':' | '/' | '@');
     if matches!(&*spec.name, "" | "." | "..") || !spec.name.chars().all(is_plain) {
         return Err(Error::InvalidName(spec.name.clone()));
     }
@@ -46,9 +47,14 @@ impl Listeners {
 }
 
 /// Checks a volume against the listeners, and returns its NQN.
-pub(super) fn check_volume(spec: &VolumeSpec, listeners: &Listeners) -> Result<Nqn, Error> {
+pub(super) fn check_volume(
+    spec: &VolumeSpec,
+    origin: Origin,
+    listeners: &Listeners,
+) -> Result<Nqn, Error> {
     let (name, nqn) = (spec.name.clone(), nqn(spec)?);
-    if spec.policy.is_private() && !listeners.takes_local_users {
+    // A volume of the pool can be given its hosts later.
+    if spec.policy.is_private() && !listeners.takes_local_users && origin != Origin::Pool {
         return Err(Error::Unreachable(name));
     } else if spec.image.cache && !spec.image.read_only {
         return Err(Error::WritableCache(name));
@@ -64,14 +70,32 @@ pub(super) fn check_volume(spec: &VolumeSpec, listeners: &Listeners) -> Result<N
     Err(Error::OneSided { name, need })
 }
 
-pub(super) fn check_all(listen: &[Url], volumes: &[VolumeSpec]) -> Result<(), Error> {
+/// Fails if a host could escape its secret or its read-only access under another name.
+pub(super) fn check_policy(name: &str, policy: &Policy) -> Result<(), Error> {
+    let is_restricted = |rule: &HostRule| rule.read_only || rule.secret.is_some();
+    if policy.any_host && policy.hosts.iter().any(is_restricted) {
+        return Err(Error::OpenToAnyHost(name.into()));
+    }
+    Ok(())
+}
+
+pub(super) fn check_all(settings: &Settings, volumes: &[VolumeSpec]) -> Result<(), Error> {
+    let (listen, has_pool) = (&settings.listen, settings.pool.is_some());
     if listen.len() > limits::LISTENERS {
         return Err(Error::TooManyListeners);
-    } else if !volumes.is_empty() && volumes.iter().all(|spec| spec.policy.is_private()) {
+    } else if !has_pool
+        && !volumes.is_empty()
+        && volumes.iter().all(|spec| spec.policy.is_private())
+    {
         check_loopback(listen)?;
     }
     let (listeners, mut names) = (Listeners::of(listen), Names::default());
-    (volumes.iter()).try_for_each(|spec| names.insert(&spec.name, &check_volume(spec, &listeners)?))
+    (volumes.iter()).try_for_each(|spec| {
+        names.insert(
+            &spec.name,
+            &check_volume(spec, Origin::Request, &listeners)?,
+        )
+    })
 }
 
 pub(super) fn check_loopback(listen: &[Url]) -> Result<(), Error> {

@@ -1,5 +1,5 @@
-//! Looks at every volume's image once a second: for a fault in one that is open, and for the
-//! arrival of one that is missing.
+//! Looks at every volume's image once a second: for the space and the faults of one that is open,
+//! and for the arrival of one that is missing.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,7 +9,7 @@ use std::{fs, io, thread};
 use farblock_common::mutex::lock;
 use tracing::info;
 
-use super::volume::Volume;
+use super::volume::{Origin, Volume};
 use super::{Manager, parallel};
 use crate::status::VolumeFault;
 
@@ -51,7 +51,7 @@ fn look_at(manager: &Manager, volume: &Volume) {
     let is_first = since == now;
     match &volume.storage {
         Some(_) if now.saturating_duration_since(since) < INTERVAL => inspect(manager, volume),
-        None if is_first => try_to_open(manager, volume),
+        None if is_first && volume.damage.is_none() => try_to_open(manager, volume),
         _ => {}
     }
     if is_first {
@@ -65,6 +65,9 @@ fn inspect(manager: &Manager, volume: &Volume) {
         && !volume.watch.disconnected.swap(true, Relaxed)
     {
         (manager.server).disconnect(&volume.subsystem, "the image was truncated");
+    }
+    if volume.origin == Origin::Snapshot {
+        manager.close_if_unused(volume);
     }
 }
 

@@ -13,6 +13,8 @@ pub(super) struct WatchState {
     pub(super) busy_since: Mutex<Option<Instant>>,
     /// True once the hosts of a truncated image have been disconnected.
     pub(super) disconnected: AtomicBool,
+    /// True if a snapshot had no controller at the last look.
+    pub(super) was_unused: AtomicBool,
     /// The length and the modification time that a missing image's path last showed.
     pub(super) last_seen: Mutex<Option<(u64, SystemTime)>>,
     last_error: Mutex<String>,

@@ -3,10 +3,12 @@
 use std::io;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Instant;
 
 use farblock_common::slab::Key;
 
-use super::{Namespace, NamespaceState};
+use super::quiesce::Permit;
+use super::{Namespace, NamespaceState, Throttle};
 use crate::backend::{BackendChannel, BlockCompletion, BlockIo, IoContext};
 
 pub(crate) struct NamespaceChannel {
@@ -16,12 +18,23 @@ pub(crate) struct NamespaceChannel {
     backend: Box<dyn BackendChannel>,
     /// The operations that were submitted, and whose completions have not been taken.
     inflight: usize,
+    /// Held whenever an operation may be submitted or in flight.
+    permit: Option<Permit>,
+    is_paused: bool,
+    throttle: Option<Arc<Throttle>>,
+    /// When the first waiting command may start. The throttle has been charged for it.
+    reserved: Option<Instant>,
 }
 
 impl NamespaceChannel {
     pub(crate) fn open(namespace: Arc<Namespace>, waker: Waker) -> Self {
         let (generation, state) = snapshot(&namespace);
+        let permit = namespace.quiesce.permit();
         Self {
+            is_paused: permit.is_none(),
+            permit,
+            throttle: namespace.throttle(),
+            reserved: None,
             backend: Arc::clone(&namespace.backend).open_channel(state.geometry.clone(), waker),
             namespace,
             state,
@@ -40,8 +53,43 @@ impl NamespaceChannel {
         if is_stale {
             (self.generation, self.state) = snapshot(&self.namespace);
             self.backend.set_geometry(self.state.geometry.clone());
+            let permit = self.namespace.quiesce.permit();
+            self.is_paused = permit.is_none();
+            self.permit = permit.or(self.permit.take());
+            let throttle = self.namespace.throttle();
+            if throttle.as_ref().map(Arc::as_ptr) != self.throttle.as_ref().map(Arc::as_ptr) {
+                (self.throttle, self.reserved) = (throttle, None);
+            }
         }
         is_stale
+    }
+
+    /// True while no request may submit its first operation.
+    pub(crate) fn is_paused(&self) -> bool {
+        self.is_paused
+    }
+
+    /// Tells whoever has paused the namespace that this queue is quiet, if it is. Call it only when
+    /// every request that has started is waiting for a completion.
+    pub(crate) fn acknowledge_pause(&mut self) {
+        if self.is_paused && self.is_drained() {
+            self.permit = None;
+        }
+    }
+
+    pub(crate) fn is_throttled(&self) -> bool {
+        self.throttle.is_some()
+    }
+
+    /// Charges the first waiting command, which moves `bytes`, to the rate limits. If it cannot
+    /// start now, returns when it can, and must be called for the same command again.
+    pub(crate) fn throttle(&mut self, bytes: u64, now: Instant) -> Option<Instant> {
+        let throttle = self.throttle.as_ref()?;
+        let start = self
+            .reserved
+            .unwrap_or_else(|| throttle.reserve(bytes, now));
+        self.reserved = Some(start).filter(|&start| start > now);
+        self.reserved
     }
 
     pub(crate) fn submit(&mut self, cx: &mut IoContext<'_>, tag: Key, io: BlockIo) {

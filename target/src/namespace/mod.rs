@@ -1,18 +1,23 @@
 //! A namespace: the blocks that a subsystem exposes, and the backend that stores them.
 
 mod channel;
+mod quiesce;
 mod registrar;
+mod throttle;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use farblock_common::mutex::lock;
 use farblock_common::platform::rdma::{Device, MemoryRegion};
 use farblock_common::wire::NamespaceId;
 
 pub(crate) use self::channel::NamespaceChannel;
+use self::quiesce::Quiesce;
 pub(crate) use self::registrar::MappingRegistrar;
+pub(crate) use self::throttle::Throttle;
 use crate::backend::{Backend, BackendInfo, Geometry};
 
 /// A namespace, as all threads share it.
@@ -23,8 +28,11 @@ pub(crate) struct Namespace {
     pub(crate) info: BackendInfo,
     pub(crate) backend: Arc<dyn Backend>,
     state: Mutex<NamespaceState>,
-    /// Counts the changes of `state`, so that a thread needs no lock to know that its copy is
-    /// current.
+    /// `None` without rate limits.
+    throttle: Mutex<Option<Arc<Throttle>>>,
+    quiesce: Arc<Quiesce>,
+    /// Counts the changes of the three above, so that a thread needs no lock to know that its copy
+    /// is current.
     generation: AtomicU64,
 }
 
@@ -50,12 +58,36 @@ impl Namespace {
                 registration_failed: false,
             }),
             backend,
+            throttle: Mutex::default(),
+            quiesce: Arc::default(),
             generation: AtomicU64::new(0),
         })
     }
 
     pub(crate) fn state(&self) -> NamespaceState {
         lock(&self.state).clone()
+    }
+
+    pub(crate) fn throttle(&self) -> Option<Arc<Throttle>> {
+        lock(&self.throttle).clone()
+    }
+
+    /// Takes effect on each queue at its next run.
+    pub(crate) fn set_throttle(&self, throttle: Option<Arc<Throttle>>) {
+        *lock(&self.throttle) = throttle;
+        self.generation.fetch_add(1, Release);
+    }
+
+    /// Makes each queue, from its next run on, start no request or start them again.
+    pub(crate) fn set_paused(&self, is_paused: bool) {
+        self.quiesce.set_paused(is_paused);
+        self.generation.fetch_add(1, Release);
+    }
+
+    /// Blocks until every queue has seen the pause, and has finished the requests that it had
+    /// started. Returns false if the timeout expires first.
+    pub(crate) fn wait_until_quiet(&self, timeout: Duration) -> bool {
+        self.quiesce.wait(timeout)
     }
 
     fn generation(&self) -> u64 {

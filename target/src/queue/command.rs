@@ -30,9 +30,20 @@ pub(super) enum Io {
     Flush,
     Advertise(Region),
     Withdraw(Region),
+    /// Get Extents, and how many its transfer has room for.
+    GetExtents(Range<u64>, usize),
 }
 
 impl Io {
+    /// The bytes that count against a bandwidth limit. `None` if no limit applies to the command.
+    pub(super) fn throttled_bytes(&self) -> Option<u64> {
+        match self {
+            Self::Read(range) | Self::Write(range) => Some(range.end - range.start),
+            Self::Advertise(_) | Self::Withdraw(_) => None,
+            _ => Some(0),
+        }
+    }
+
     pub(super) fn modifies_data(&self) -> bool {
         matches!(
             self,
@@ -48,6 +59,7 @@ impl fmt::Display for Io {
             Self::Read(range) => ("a read", range),
             Self::Write(range) => ("a write", range),
             Self::WriteZeroes(range, _) => ("a zeroing", range),
+            Self::GetExtents(range, _) => ("a search for data", range),
             Self::Deallocate(_) | Self::Hint => return f.write_str("a discard"),
             Self::Flush => return f.write_str("a flush"),
             Self::Advertise(_) | Self::Withdraw(_) => return f.write_str("a request for memory"),
@@ -73,6 +85,8 @@ pub(super) enum Outcome {
     Device,
     /// Send it to the control thread.
     Authenticate,
+    /// Execute it again once the snapshot that it names has been opened.
+    OpenSnapshot,
     /// Leave it outstanding until the registry changes.
     Wait,
 }

@@ -18,6 +18,7 @@ use crate::limits;
 use crate::port::Peer;
 use crate::registry::admission::{self, ConnectError};
 use crate::registry::{Controller, HostIdentity, KeepAliveTimer, Registry};
+use crate::status::Logins;
 use crate::transport::TransportCaps;
 
 pub(super) fn execute(
@@ -31,6 +32,9 @@ pub(super) fn execute(
         return Err(SEQUENCE_ERROR.into());
     }
     let data = ConnectData::ref_from_bytes(data).map_err(|_| INVALID_FIELD)?;
+    if connect.queue.is_admin() && awaits_snapshot(cx, connection, data) {
+        return Ok(Outcome::OpenSnapshot);
+    }
     let opened = cx.shared.with_registry(|registry| {
         let mut state = open(cx, registry, connection, connect, data)?;
         if let Authentication::None = state.authentication {
@@ -41,6 +45,8 @@ pub(super) fn execute(
     let state = opened.map_err(|error: ConnectError| {
         let (peer, host, subsystem) = (connection.handle.peer, &data.host, &data.subsystem);
         warn!("{peer}: {host} is refused {subsystem}: {error}");
+        let named = subsystem.nqn().ok();
+        (cx.shared).with_registry(|it| it.count_login(named.as_ref(), |it| it.refused += 1));
         let (status, result) = error.response();
         Failure { status, result }
     })?;
@@ -67,6 +73,36 @@ pub(super) fn execute(
     Ok(Outcome::Result(connected.encode().into()))
 }
 
+/// Has the snapshot that a Connect names opened, if it is not served. Returns true until that has ended.
+fn awaits_snapshot(cx: &Context, connection: &mut Connection, data: &ConnectData) -> bool {
+    match connection
+        .snapshot_opened
+        .as_ref()
+        .map(|opened| opened.get())
+    {
+        Some(None) => return true,
+        Some(Some(false)) => return false,
+        // One that was opened may have been closed again for lack of hosts.
+        None | Some(Some(true)) => {}
+    }
+    let identity = identify_host(connection.handle.peer, data).ok();
+    let closed = identity.and_then(|it| {
+        cx.shared
+            .with_registry(|registry| admission::closed_snapshot(registry, &it))
+    });
+    let Some((opener, name)) = closed else {
+        return false;
+    };
+    let opened = Arc::clone(connection.snapshot_opened.insert(Arc::default()));
+    let handle = Arc::clone(&connection.handle);
+    let done = move |is_served| {
+        opened.get_or_init(|| is_served);
+        handle.notify();
+    };
+    opener.open(&name, Box::new(done));
+    true
+}
+
 /// Takes the authentication state back from the control thread, and acts on its outcome.
 pub(super) fn authentication_stepped(
     cx: &Context,
@@ -77,12 +113,19 @@ pub(super) fn authentication_stepped(
     let outcome = authentication.outcome();
     debug!(parent: &connection.span, ?outcome, "authentication step done");
     state.authentication = Authentication::Idle(authentication);
+    let count = |count: fn(&mut Logins), subsystem: &Nqn| {
+        (cx.shared).with_registry(|registry| registry.count_login(Some(subsystem), count));
+    };
     let refusal = match outcome {
         auth::Outcome::Authenticated if state.phase == Phase::Unauthenticated => {
             let admitted = (cx.shared).with_registry(|it| admit(cx, it, connection, &mut state));
-            admitted.err().map(|error| error.to_string())
+            let error = admitted.err().map(|error| error.to_string());
+            error.inspect(|_| count(|it| it.refused += 1, &state.identity.subsystem))
         }
-        auth::Outcome::Failed(error) => Some(error.to_string()),
+        auth::Outcome::Failed(error) => {
+            count(|it| it.failed += 1, &state.identity.subsystem);
+            Some(error.to_string())
+        }
         _ => None,
     };
     if let Some(why) = refusal {

@@ -1,6 +1,6 @@
 //! The part of a queue that does not depend on its thread.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use farblock_common::counters::Stats;
@@ -26,6 +26,8 @@ pub(crate) struct Connection {
     pub(super) requests: RequestTable,
     pub(super) buffer_quota: BufferQuota,
     pub(super) timers: Timers,
+    /// Whether the snapshot that a Connect has named could be opened, once that is known.
+    pub(super) snapshot_opened: Option<Arc<OnceLock<bool>>>,
 }
 
 impl Connection {
@@ -44,6 +46,7 @@ impl Connection {
             state: None,
             buffer_quota: BufferQuota::default(),
             timers: Timers::new(now),
+            snapshot_opened: None,
         }
     }
 

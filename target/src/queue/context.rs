@@ -12,6 +12,9 @@ use crate::transport::Resources;
 /// The longest between two checks of the queues' timers.
 const MAX_TIMER_INTERVAL: Duration = Duration::from_secs(1);
 
+/// A thread that has only throttled commands starts them in batches, and sleeps for this long between.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(1);
+
 pub(crate) struct Context {
     pub(crate) thread: ThreadId,
     pub(crate) shared: Arc<TargetShared>,
@@ -21,6 +24,8 @@ pub(crate) struct Context {
     /// The jobs that the thread must send to the control thread.
     pub(crate) auth_jobs: Vec<AuthJob>,
     next_timer: Instant,
+    /// When a queue that ran in the last iteration must run again.
+    next_poll: Option<Instant>,
 }
 
 impl Context {
@@ -32,6 +37,7 @@ impl Context {
             notifications: Notifications::new(resources.ring.waker()),
             auth_jobs: Vec::new(),
             next_timer: resources.now,
+            next_poll: None,
             resources,
         }
     }
@@ -41,9 +47,19 @@ impl Context {
         self.resources.now
     }
 
-    /// When the queues' timers must be checked next.
-    pub(crate) fn next_timer(&self) -> Instant {
-        self.next_timer
+    /// When the thread must next run an iteration.
+    pub(crate) fn deadline(&self) -> Instant {
+        self.next_poll.into_iter().fold(self.next_timer, Ord::min)
+    }
+
+    /// Makes the thread poll its queues at about this time. Each iteration must ask again.
+    pub(crate) fn poll_at(&mut self, time: Instant) {
+        let time = time.max(self.now() + MIN_POLL_INTERVAL);
+        self.next_poll = Some(self.next_poll.into_iter().fold(time, Ord::min));
+    }
+
+    pub(crate) fn begin_iteration(&mut self) {
+        (self.resources.now, self.next_poll) = (self.resources.ring.now(), None);
     }
 
     /// Makes the thread check its queues' timers no later than `deadline`.

@@ -7,6 +7,7 @@
 use farblock_common::wire::Status;
 
 use super::command::Io;
+use super::context::Context;
 use crate::namespace::NamespaceChannel;
 use crate::registry::{Controller, Role};
 
@@ -44,14 +45,27 @@ impl Gate {
         }
     }
 
-    pub(super) fn check(self, io: &Io, namespace: &NamespaceChannel) -> Verdict {
+    /// `is_first` is true if no request of the queue waits at the gate ahead of this one.
+    pub(super) fn check(
+        self,
+        cx: &mut Context,
+        io: &Io,
+        namespace: &mut NamespaceChannel,
+        is_first: bool,
+    ) -> Verdict {
         if self.is_displaced {
             Verdict::Fail(Status::RESERVATION_CONFLICT.permanent())
         } else if self.read_only && io.modifies_data() {
             Verdict::Fail(Status::WRITE_PROTECTED.permanent())
         } else if namespace.check().is_err() {
             Verdict::Fail(Status::INTERNAL_ERROR.permanent())
-        } else if self.awaits_drain {
+        } else if self.awaits_drain || namespace.is_paused() || !is_first {
+            Verdict::Hold
+        } else if namespace.is_throttled()
+            && let Some(bytes) = io.throttled_bytes()
+            && let Some(start) = namespace.throttle(bytes, cx.now())
+        {
+            cx.poll_at(start);
             Verdict::Hold
         } else {
             Verdict::Pass

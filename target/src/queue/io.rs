@@ -1,10 +1,10 @@
 //! Executes I/O commands (NVM Command Set 1.0, section 3.2), as block operations of the backend.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::ops::Range;
 use std::task::Poll;
+use std::time::Duration;
 
-use farblock_common::counters::Stats;
 use farblock_common::memory::Span;
 use farblock_common::platform::ZeroMode;
 use farblock_common::wire::{DsmRange, Status};
@@ -13,8 +13,9 @@ use zerocopy::IntoBytes;
 use super::command::{Command, Io, Outcome};
 use super::request::{DataBuffer, Request};
 use super::validate;
-use crate::backend::BlockIo;
+use crate::backend::{BlockIo, is_lack_of_space};
 use crate::namespace::NamespaceChannel;
+use crate::registry::ConnectionHandle;
 use crate::transport::{Data, Resources, Transport};
 
 const INVALID_OPCODE: Status = Status::INVALID_OPCODE.permanent();
@@ -65,7 +66,7 @@ pub(super) fn next_operation(request: &Request, namespace: &NamespaceChannel) ->
     };
     let own = match (io, &request.buffer) {
         (Io::Read(_) | Io::Write(_), DataBuffer::Staged(_))
-        | (Io::WriteZeroes(..) | Io::Flush, _) => 1,
+        | (Io::WriteZeroes(..) | Io::Flush | Io::GetExtents(..), _) => 1,
         (Io::Deallocate(ranges), _) => *ranges,
         // The transport has moved the data directly, or there is none.
         _ => 0,
@@ -90,34 +91,46 @@ pub(super) fn next_operation(request: &Request, namespace: &NamespaceChannel) ->
             range: dsm_range(namespace, list, index).ok()?,
             mode: ZeroMode::PunchHole,
         },
+        (Io::GetExtents(range, limit), _) => BlockIo::Map {
+            range: range.clone(),
+            limit: *limit,
+        },
         _ => BlockIo::Flush,
     })
 }
 
 /// The status of a command whose block operation has failed.
 pub(super) fn status_of(error: &io::Error) -> Status {
-    let status = match error.kind() {
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Status::CAPACITY_EXCEEDED,
-        _ => Status::INTERNAL_ERROR,
-    };
-    status.permanent()
+    if is_lack_of_space(error) {
+        Status::CAPACITY_EXCEEDED.permanent()
+    } else {
+        Status::INTERNAL_ERROR.permanent()
+    }
 }
 
 /// Counts a command that has succeeded.
-pub(super) fn count(stats: &Stats, io: &Io, data: &Data) {
-    match io {
+pub(super) fn count(handle: &ConnectionHandle, io: &Io, data: &Data, latency: Duration) {
+    let (stats, latencies) = (&handle.stats, &handle.latency);
+    let histogram = match io {
         Io::Read(_) => {
             stats.reads.increment();
             stats.bytes_read.add(data.len());
+            &latencies.read
         }
         Io::Write(_) => {
             stats.writes.increment();
             stats.bytes_written.add(data.len());
             stats.slot_writes.add(matches!(data, Data::Slot(_)).into());
+            &latencies.write
         }
-        Io::Flush => stats.flushes.increment(),
-        _ => {}
-    }
+        Io::Flush => {
+            stats.flushes.increment();
+            &latencies.flush
+        }
+        Io::WriteZeroes(..) | Io::Deallocate(_) | Io::Hint => &latencies.discard,
+        _ => &latencies.other,
+    };
+    histogram.record(latency);
 }
 
 fn dsm_range(namespace: &NamespaceChannel, list: &Span, index: u16) -> Result<Range<u64>, Status> {

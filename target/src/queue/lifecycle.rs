@@ -13,7 +13,9 @@ use std::{io, mem};
 use farblock_common::memory::Span;
 use farblock_common::platform::Token;
 use farblock_common::slab::Key;
-use farblock_common::wire::{AdminCommand, Cqe, Direction, FabricsCommand, QueueId, Sqe, Status};
+use farblock_common::wire::{
+    AdminCommand, Cqe, Direction, FabricsCommand, QueueId, Sqe, Status, extents,
+};
 use tracing::{trace, warn};
 
 use super::buffer_quota::BufferUse;
@@ -55,8 +57,8 @@ impl Lifecycle<'_> {
             Ok(request) => {
                 let key = connection.requests.insert(request);
                 let is_first = connection.requests.first(RequestState::AtGate).is_none();
-                match self.check_gate(key) {
-                    Verdict::Pass if is_first => self.need_buffer(key),
+                match self.check_gate(key, is_first) {
+                    Verdict::Pass => self.need_buffer(key),
                     Verdict::Fail(status) => self.complete(key, Err(status.into())),
                     _ => self
                         .connection
@@ -72,9 +74,16 @@ impl Lifecycle<'_> {
         }
     }
 
-    /// Continues the requests that wait for the gate or for a buffer. Returns true if any could.
+    /// Continues the requests that wait for the end of a pause, for a buffer or for the gate. Returns
+    /// true if any could.
     pub(super) fn resume_waiting(&mut self) -> bool {
         let mut progressed = false;
+        while !self.is_paused()
+            && let Some(key) = self.connection.requests.dequeue(RequestState::Paused)
+        {
+            self.submit_next(key);
+            progressed = true;
+        }
         while let Some(key) = self.connection.requests.first(RequestState::NeedBuffer)
             && self.get_buffer(key, true)
         {
@@ -83,9 +92,14 @@ impl Lifecycle<'_> {
             progressed = true;
         }
         while let Some(key) = self.connection.requests.first(RequestState::AtGate)
-            && let verdict @ (Verdict::Pass | Verdict::Fail(_)) = self.check_gate(key)
+            && let verdict @ (Verdict::Pass | Verdict::Fail(_)) = self.check_gate(key, true)
         {
             self.connection.requests.dequeue(RequestState::AtGate);
+            let is_throttled = self
+                .namespace
+                .as_ref()
+                .is_some_and(NamespaceChannel::is_throttled);
+            self.connection.stats().throttled.add(is_throttled.into());
             match verdict {
                 Verdict::Fail(status) => self.complete(key, Err(status.into())),
                 _ => self.need_buffer(key),
@@ -95,12 +109,28 @@ impl Lifecycle<'_> {
         progressed
     }
 
-    fn check_gate(&self, key: Key) -> Verdict {
+    fn is_paused(&self) -> bool {
+        self.namespace
+            .as_ref()
+            .is_some_and(NamespaceChannel::is_paused)
+    }
+
+    /// Only a request that `is_first` at the gate can pass it.
+    fn check_gate(&mut self, key: Key, is_first: bool) -> Verdict {
         let Command::Io { io, .. } = &self.connection.requests[key].command else {
-            return Verdict::Pass;
+            return if is_first {
+                Verdict::Pass
+            } else {
+                Verdict::Hold
+            };
         };
         let gate = self.connection.state.as_ref().expect(CONNECTED).gate;
-        gate.check(io, self.namespace.as_ref().expect(HAS_NAMESPACE))
+        gate.check(
+            self.cx,
+            io,
+            self.namespace.as_mut().expect(HAS_NAMESPACE),
+            is_first,
+        )
     }
 
     fn need_buffer(&mut self, key: Key) {
@@ -244,19 +274,19 @@ impl Lifecycle<'_> {
     }
 
     fn proceed(&mut self, key: Key, outcome: Result<Outcome, Failure>) {
+        let is_paused = self.is_paused();
         let requests = &mut self.connection.requests;
         match outcome {
+            Ok(Outcome::Backend) if is_paused => requests.set_state(key, RequestState::Paused),
             Ok(Outcome::Backend) => self.submit_next(key),
             Ok(Outcome::Result(result)) => self.complete(key, Ok(result)),
             Ok(Outcome::Data(bytes)) => {
-                if let Some(buffer) = requests[key].buffer.span() {
-                    buffer.fill(0);
-                    buffer.write(0, &bytes[..bytes.len().min(buffer.len())]);
-                }
+                requests[key].buffer.fill_with(&bytes);
                 self.complete(key, Ok(0));
             }
             Ok(Outcome::Device) => requests.set_state(key, RequestState::AtDevice),
             Ok(Outcome::Authenticate) => requests.set_state(key, RequestState::Authenticating),
+            Ok(Outcome::OpenSnapshot) => requests.set_state(key, RequestState::OpeningSnapshot),
             Ok(Outcome::Wait) => requests.set_state(key, RequestState::AwaitingEvent),
             Err(failure) => self.complete(key, Err(failure)),
         }
@@ -281,9 +311,17 @@ impl Lifecycle<'_> {
     /// Continues the requests whose block operations have completed. Returns true if there were any.
     pub(super) fn take_backend_completions(&mut self) -> bool {
         let mut any = false;
-        while let Some(BlockCompletion { tag, result }) =
-            (self.namespace.as_mut()).and_then(NamespaceChannel::next_completion)
+        while let Some(BlockCompletion {
+            tag,
+            result,
+            extents,
+        }) = (self.namespace.as_mut()).and_then(NamespaceChannel::next_completion)
         {
+            if let Some(map) = extents {
+                self.connection.requests[tag]
+                    .buffer
+                    .fill_with(&extents::encode(&map));
+            }
             match result {
                 Ok(()) => self.submit_next(tag),
                 Err(error) => self.backend_failed(tag, &error),
@@ -358,6 +396,15 @@ impl Lifecycle<'_> {
         );
     }
 
+    /// Executes the Connect commands again that have waited for a snapshot.
+    pub(super) fn repeat_connects(&mut self) {
+        const WAITING: RequestState = RequestState::OpeningSnapshot;
+        for _ in 0..self.connection.requests.waiting(WAITING).len() {
+            let key = self.connection.requests.dequeue(WAITING);
+            self.fetched(key.expect("a waiting request"), true);
+        }
+    }
+
     /// Completes the Asynchronous Event Requests, Fences and Claims that no longer have to wait.
     pub(super) fn poll_events(&mut self) {
         const WAITING: RequestState = RequestState::AwaitingEvent;
@@ -390,10 +437,9 @@ impl Lifecycle<'_> {
             connection.transport.skip();
         }
         if let (Command::Io { io, .. }, Ok(result)) = (&request.command, &mut result) {
-            let stats = connection.stats();
-            (stats.latency).record(self.cx.resources.ring.now() - request.arrived);
-            super::io::count(stats, io, &request.data);
-            if let (Io::Read(_), Some(data)) = (io, request.buffer.span())
+            let latency = self.cx.resources.ring.now() - request.arrived;
+            super::io::count(&connection.handle, io, &request.data, latency);
+            if let (Io::Read(_) | Io::GetExtents(..), Some(data)) = (io, request.buffer.span())
                 && connection.has_checksums()
             {
                 *result = data.crc32().into();

@@ -140,6 +140,7 @@ impl Queue {
             progressed = true;
         }
         if let Some(namespace) = &mut self.namespace {
+            namespace.refresh();
             progressed |= namespace.poll(&mut io_context(cx, self.key, &self.connection));
             while namespace.next_completion().is_some() {}
         }
@@ -147,6 +148,7 @@ impl Queue {
     }
 
     pub(crate) fn next(&mut self, cx: &mut Context) -> Next {
+        (self.namespace.iter_mut()).for_each(NamespaceChannel::acknowledge_pause);
         let namespace = self.namespace.as_ref();
         let is_waiting = |state| self.connection.requests.first(state).is_some();
         if self.status == Status::Draining
@@ -198,6 +200,7 @@ impl Queue {
         if (connection.requests.first(RequestState::NeedBuffer)).is_none() {
             connection.buffer_quota.trim(&mut *connection.transport);
         }
+        self.lifecycle(cx).repeat_connects();
         self.lifecycle(cx).poll_events();
     }
 

@@ -22,13 +22,26 @@ pub(super) enum RequestState {
     Fetching,
     /// An Advertise or a Withdraw that waits for the device's firmware, or is behind one that does.
     AtDevice,
+    /// It had passed the gate when its namespace was paused, and has submitted nothing.
+    Paused,
     /// The backend has one of its block operations.
     AtBackend,
     /// An authentication command that is on the control thread, or behind one that is.
     Authenticating,
+    /// A Connect that names a snapshot which is being opened.
+    OpeningSnapshot,
     /// An Asynchronous Event Request, a Fence whose controllers are still draining, or a Claim that
     /// is still being recorded.
     AwaitingEvent,
+}
+
+impl RequestState {
+    pub(super) const COUNT: usize = Self::AwaitingEvent as usize + 1;
+
+    /// False if a completion names the request that it continues.
+    pub(super) fn has_wait_list(self) -> bool {
+        !matches!(self, Self::New | Self::Fetching | Self::AtBackend)
+    }
 }
 
 /// The memory that a request's data passes through.
@@ -46,6 +59,14 @@ impl DataBuffer {
         match self {
             Self::None => None,
             Self::Mapped(span) | Self::Staged(span) => Some(span),
+        }
+    }
+
+    /// Stores as much of `bytes` as fits, and zeros after it.
+    pub(super) fn fill_with(&self, bytes: &[u8]) {
+        if let Some(span) = self.span() {
+            span.fill(0);
+            span.write(0, &bytes[..bytes.len().min(span.len())]);
         }
     }
 

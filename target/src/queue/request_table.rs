@@ -10,11 +10,8 @@ use super::request::{Request, RequestState};
 
 pub(super) struct RequestTable {
     requests: Slab<Request>,
-    at_gate: VecDeque<Key>,
-    need_buffer: VecDeque<Key>,
-    at_device: VecDeque<Key>,
-    authenticating: VecDeque<Key>,
-    awaiting_event: VecDeque<Key>,
+    /// For each state, the requests that wait in it, if it [has a list](RequestState::has_wait_list).
+    wait_lists: [VecDeque<Key>; RequestState::COUNT],
     /// The connection's span.
     span: Span,
 }
@@ -23,11 +20,7 @@ impl RequestTable {
     pub(super) fn new(span: Span) -> Self {
         Self {
             requests: Slab::default(),
-            at_gate: VecDeque::new(),
-            need_buffer: VecDeque::new(),
-            at_device: VecDeque::new(),
-            authenticating: VecDeque::new(),
-            awaiting_event: VecDeque::new(),
+            wait_lists: Default::default(),
             span,
         }
     }
@@ -63,14 +56,8 @@ impl RequestTable {
 
     /// The requests that wait in a state, in order.
     pub(super) fn waiting(&self, state: RequestState) -> &VecDeque<Key> {
-        match state {
-            RequestState::AtGate => &self.at_gate,
-            RequestState::NeedBuffer => &self.need_buffer,
-            RequestState::AtDevice => &self.at_device,
-            RequestState::Authenticating => &self.authenticating,
-            RequestState::AwaitingEvent => &self.awaiting_event,
-            _ => unreachable!("{state:?} has no wait list"),
-        }
+        debug_assert!(state.has_wait_list());
+        &self.wait_lists[state as usize]
     }
 
     pub(super) fn first(&self, state: RequestState) -> Option<Key> {
@@ -101,14 +88,7 @@ impl RequestTable {
     }
 
     fn wait_list_mut(&mut self, state: RequestState) -> Option<&mut VecDeque<Key>> {
-        match state {
-            RequestState::AtGate => Some(&mut self.at_gate),
-            RequestState::NeedBuffer => Some(&mut self.need_buffer),
-            RequestState::AtDevice => Some(&mut self.at_device),
-            RequestState::Authenticating => Some(&mut self.authenticating),
-            RequestState::AwaitingEvent => Some(&mut self.awaiting_event),
-            RequestState::New | RequestState::Fetching | RequestState::AtBackend => None,
-        }
+        (state.has_wait_list()).then(|| &mut self.wait_lists[state as usize])
     }
 }
 

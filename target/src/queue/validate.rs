@@ -5,7 +5,7 @@ use std::ops::Range;
 use farblock_common::platform::ZeroMode;
 use farblock_common::wire::extensions::{Advertisement, Extensions, Region};
 use farblock_common::wire::{
-    AdminCommand, DsmRange, FabricsCommand, IoCommand, Lba, NamespaceId, Sqe, Status,
+    AdminCommand, DsmRange, FabricsCommand, IoCommand, Lba, NamespaceId, Sqe, Status, extents,
 };
 
 use super::command::{Command, INVALID_FIELD, Io, SEQUENCE_ERROR};
@@ -111,6 +111,16 @@ fn io(
         }
         IoCommand::DatasetManagement { .. } => (Io::Hint, false),
         IoCommand::Flush => (Io::Flush, false),
+        IoCommand::GetExtents { .. } if !state.extensions.contains(Extensions::ALLOCATION) => {
+            return Err(Status::INVALID_OPCODE.permanent());
+        }
+        IoCommand::GetExtents { offset, length } => {
+            let end = offset.checked_add(length);
+            let end = end.filter(|&end| offset < end && end <= namespace.state.geometry.size);
+            let range = offset..end.ok_or(Status::LBA_OUT_OF_RANGE.permanent())?;
+            let limit = extents::capacity(data.len()).ok_or(BAD_LENGTH)?;
+            (Io::GetExtents(range, limit), false)
+        }
         IoCommand::Advertise(region) => (Io::Advertise(negotiated(state, region)?), false),
         IoCommand::Withdraw(region) => (Io::Withdraw(negotiated(state, region)?), false),
     };
@@ -118,6 +128,7 @@ fn io(
         Io::Read(range) | Io::Write(range) => range.end - range.start,
         // Linux pads the range list.
         Io::Deallocate(_) | Io::Hint => data.len() as u64,
+        Io::GetExtents(..) => data.len() as u64,
         Io::Advertise(_) => Advertisement::SIZE as u64,
         Io::WriteZeroes(..) | Io::Flush | Io::Withdraw(_) => 0,
     };

@@ -13,7 +13,7 @@ use super::controller::{Controller, HostIdentity, Role};
 use super::ownership::ClaimError;
 use crate::limits;
 use crate::status::VolumeFault;
-use crate::subsystem::{HostAccess, Subsystem};
+use crate::subsystem::{HostAccess, SnapshotOpener, Subsystem};
 
 /// Why a Connect command fails. It displays as the end of a line in the log.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -26,6 +26,10 @@ pub(crate) enum ConnectError {
         "the volume is no longer in the configuration, and stays only for the hosts that it had"
     )]
     Lingering,
+    #[error("this host has been evicted; `farblock volume set --allow-host` lets it in again")]
+    Evicted,
+    #[error("the volume is being copied or rolled back")]
+    Suspended,
     #[error("the volume is still waiting for its image")]
     NoImage,
     #[error(transparent)]
@@ -44,8 +48,10 @@ impl ConnectError {
         match self {
             Self::UnknownSubsystem | Self::Lingering => (invalid, InvalidParameter::SUBSYSTEM.0),
             Self::Invalid(parameter) => (invalid, parameter.0),
-            Self::NotAllowed => (Status::CONNECT_INVALID_HOST, 0),
-            Self::NoImage | Self::Claim(_) | Self::Full(_) => (Status::CONNECT_BUSY, 0),
+            Self::NotAllowed | Self::Evicted => (Status::CONNECT_INVALID_HOST, 0),
+            Self::NoImage | Self::Suspended | Self::Claim(_) | Self::Full(_) => {
+                (Status::CONNECT_BUSY, 0)
+            }
         }
     }
 }
@@ -61,10 +67,25 @@ pub(crate) fn look_up(
     let entry = registry.subsystems.get(&identity.subsystem);
     let entry = entry.ok_or(ConnectError::UnknownSubsystem)?;
     let access = entry.admit(identity)?;
-    if entry.subsystem.namespace.backend.fault() == Some(VolumeFault::Missing) {
+    if (entry.subsystem.namespace.backend.fault()).is_some_and(VolumeFault::lacks_image) {
         return Err(ConnectError::NoImage);
+    } else if entry.is_suspended {
+        return Err(ConnectError::Suspended);
     }
     Ok((Some(Arc::clone(&entry.subsystem)), access))
+}
+
+/// If a host names a snapshot that is not served, of a volume that admits it: what can open the
+/// snapshot, and its name.
+pub(crate) fn closed_snapshot(
+    registry: &Registry,
+    identity: &HostIdentity,
+) -> Option<(Arc<dyn SnapshotOpener>, String)> {
+    let (volume, snapshot) = identity.subsystem.split_snapshot()?;
+    let entry = registry.subsystems.get(&volume)?;
+    let is_closed = !registry.subsystems.contains_key(&identity.subsystem);
+    let opener = entry.subsystem.snapshots.get()?;
+    (is_closed && entry.admit(identity).is_ok()).then(|| (Arc::clone(opener), snapshot.into()))
 }
 
 /// Registers a controller, with this connection as its admin queue. It keeps no other host out

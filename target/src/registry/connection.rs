@@ -5,20 +5,22 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::task::Waker;
 
-use farblock_common::counters::Stats;
+use farblock_common::counters::{LatencyStats, Stats};
 use farblock_common::mutex::lock;
 use farblock_common::slab::Key;
 
 use crate::notify::WaitList;
 use crate::port::Peer;
-use crate::status::StatsSnapshot;
+use crate::status::{ByOperation, StatsSnapshot};
 
 /// A connection stays in the registry until its last transfer and its last backend operation have
 /// ended. Fencing waits for that.
 pub(crate) struct ConnectionHandle {
     pub(super) key: Key,
     pub(crate) peer: Peer,
+    /// Its own `latency` is not used.
     pub(crate) stats: Stats,
+    pub(crate) latency: ByOperation<LatencyStats>,
     closing: AtomicBool,
     /// Notifies the queue on its present thread.
     waker: Mutex<Waker>,
@@ -30,6 +32,7 @@ impl ConnectionHandle {
             key,
             peer,
             stats: Stats::default(),
+            latency: ByOperation::default(),
             closing: AtomicBool::new(false),
             waker: Mutex::new(Waker::noop().clone()),
         }
@@ -69,9 +72,15 @@ impl ConnectionHandle {
     }
 
     pub(super) fn snapshot(&self) -> StatsSnapshot {
-        StatsSnapshot {
+        let mut snapshot = StatsSnapshot {
             counters: self.stats.counters(),
-            latency: self.stats.latency.histogram(),
+            ..StatsSnapshot::default()
+        };
+        let parts = snapshot.latency_by_operation.each_mut().into_iter();
+        for (part, (_, live)) in parts.zip(self.latency.fields()) {
+            *part = live.histogram();
+            snapshot.latency += *part;
         }
+        snapshot
     }
 }

@@ -67,7 +67,7 @@ impl ControllerTable {
         self.controllers.len()
     }
 
-    pub(super) fn get(&self, id: ControllerId) -> Option<&Controller> {
+    pub(crate) fn get(&self, id: ControllerId) -> Option<&Controller> {
         self.controllers.get(&id)
     }
 
@@ -114,6 +114,18 @@ impl ControllerTable {
         subsystem: &Nqn,
     ) -> impl Iterator<Item = (ControllerId, &Controller)> {
         (self.of(subsystem)).filter(|(_, it)| it.is_active && it.role != Role::Displaced)
+    }
+
+    /// A subsystem's controllers that have been told to close, and have not drained.
+    pub(crate) fn draining(&self, subsystem: &Nqn) -> Vec<ControllerId> {
+        let ended = self.of(subsystem).filter(|(_, it)| it.ended);
+        ended.map(|(id, _)| id).collect()
+    }
+
+    /// The NQNs of the hosts that use a subsystem.
+    pub(crate) fn hosts(&self, subsystem: &Nqn) -> Vec<Nqn> {
+        let active = self.active(subsystem);
+        active.map(|(_, it)| it.identity.host.clone()).collect()
     }
 
     /// Gives a controller the next free CNTLID. The caller keeps the table within its limits.

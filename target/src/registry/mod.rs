@@ -19,6 +19,7 @@ use std::time::Instant;
 
 use farblock_common::nqn::Nqn;
 use farblock_common::slab::Slab;
+use farblock_common::wire::extensions::Extensions;
 use farblock_common::wire::{Cc, ControllerId, QueueId};
 
 use self::admission::ConnectError;
@@ -31,7 +32,7 @@ use self::ownership::Ownership;
 use crate::limits;
 use crate::port::{Peer, Port};
 use crate::spec::Policy;
-use crate::status::StatsSnapshot;
+use crate::status::{Logins, StatsSnapshot};
 use crate::subsystem::{HostAccess, Subsystem};
 
 struct SubsystemEntry {
@@ -39,12 +40,18 @@ struct SubsystemEntry {
     ownership: Ownership,
     /// For a volume that has left the configuration, the hosts that it had then.
     lingers_for: Option<BTreeSet<Nqn>>,
+    /// True while its image is copied or replaced, so that it admits no host.
+    is_suspended: bool,
+    logins: Logins,
     /// The work of the controllers that have drained.
     closed_stats: StatsSnapshot,
 }
 
 impl SubsystemEntry {
     fn admit(&self, identity: &HostIdentity) -> Result<HostAccess, ConnectError> {
+        if self.subsystem.has_evicted(&identity.host) {
+            return Err(ConnectError::Evicted);
+        }
         let access = identity
             .access_to(&self.subsystem)
             .ok_or(ConnectError::NotAllowed)?;
@@ -72,6 +79,7 @@ pub(crate) struct Registry {
     ports: Vec<Port>,
     /// GENCTR of the discovery log.
     discovery_generation: u64,
+    pub(crate) logins: Logins,
     /// The work of the connections that have drained.
     closed_stats: StatsSnapshot,
     /// True only in the simulator's test that a missing hold-back is detected.
@@ -90,6 +98,7 @@ impl Registry {
             ports: Vec::new(),
             discovery_generation: 0,
             skip_hold_back: false,
+            logins: Logins::default(),
             closed_stats: StatsSnapshot::default(),
         }
     }
@@ -104,6 +113,8 @@ impl Registry {
             ownership: Ownership::new(&subsystem, now),
             subsystem,
             lingers_for: None,
+            is_suspended: false,
+            logins: Logins::default(),
             closed_stats: StatsSnapshot::default(),
         };
         self.subsystems.insert(entry.subsystem.nqn.clone(), entry);
@@ -118,32 +129,65 @@ impl Registry {
         self.discovery_changed();
     }
 
+    /// Makes a subsystem admit no host and ends its controllers, or lets it admit them again.
+    pub(crate) fn set_suspended(&mut self, nqn: &Nqn, is_suspended: bool) {
+        if let Some(entry) = self.subsystems.get_mut(nqn) {
+            entry.is_suspended = is_suspended;
+        }
+        if is_suspended {
+            self.controllers.end_all(nqn, "the volume is being copied");
+        }
+    }
+
+    /// Counts a host that was turned away, for the target and for the subsystem that it named.
+    pub(crate) fn count_login(&mut self, nqn: Option<&Nqn>, count: fn(&mut Logins)) {
+        count(&mut self.logins);
+        if let Some(entry) = nqn.and_then(|nqn| self.subsystems.get_mut(nqn)) {
+            count(&mut entry.logins);
+        }
+    }
+
+    /// Ends the controllers that have one-sided access to a subsystem's memory.
+    pub(crate) fn revoke_one_sided(&mut self, nqn: &Nqn) {
+        let one_sided = Extensions::ONE_SIDED_READ | Extensions::ATOMICS;
+        let why = "the volume has a rate limit now";
+        (self.controllers).end_matching(nqn, why, |it| it.extensions.intersects(one_sided));
+    }
+
     /// Admits no host to a subsystem from now on but those that it has.
     pub(crate) fn linger(&mut self, nqn: &Nqn) {
-        let hosts = self
-            .controllers
-            .active(nqn)
-            .map(|(_, it)| it.identity.host.clone());
-        let hosts = hosts.collect();
+        let hosts = self.controllers.hosts(nqn).into_iter().collect();
         if let Some(entry) = self.subsystems.get_mut(nqn) {
             entry.lingers_for = Some(hosts);
         }
         self.discovery_changed();
     }
 
-    /// Ends a subsystem's lingering and sets who may use it. Ends the controllers whose access that
-    /// changes.
+    /// Lets a lingering subsystem admit all its hosts again.
+    pub(crate) fn stop_lingering(&mut self, nqn: &Nqn) {
+        if (self.subsystems.get_mut(nqn)).is_some_and(|entry| entry.lingers_for.take().is_some()) {
+            self.discovery_changed();
+        }
+    }
+
+    /// Sets who may use a subsystem. Ends the controllers whose access that changes.
     pub(crate) fn configure(&mut self, nqn: &Nqn, policy: &Policy) {
         let Some(entry) = self.subsystems.get_mut(nqn) else {
             return;
         };
         let (controllers, subsystem) = (&mut self.controllers, Arc::clone(&entry.subsystem));
-        let (lingered, was_shared) = (entry.lingers_for.take().is_some(), subsystem.is_shared());
-        if !subsystem.replace_policy(policy) && !lingered {
+        let was_shared = subsystem.is_shared();
+        if !subsystem.replace_policy(policy) {
             return;
         }
         controllers.end_matching(nqn, "its access changed", |controller| {
             controller.identity.access_to(&subsystem).as_ref() != Some(&controller.access)
+        });
+        // An evicted owner must not keep its successor waiting after a restart.
+        entry.update_record(|record| {
+            if policy.evicted.iter().any(|host| record.is_owner(host)) {
+                record.release();
+            }
         });
         let first = controllers.writers(nqn).next();
         if let Some(kept) = first.map(|(_, first)| first.identity.host.clone())
@@ -179,12 +223,12 @@ impl Registry {
                 || !self.is_claim_stored(&subsystem.nqn))
     }
 
-    /// The ports that are listening, and the subsystems that admit this host.
+    /// The ports that are listening, and the volumes that admit this host.
     pub(crate) fn discovery_view(&self, host: &HostIdentity) -> DiscoveryView {
         let admitting = self
             .subsystems
             .iter()
-            .filter(|(_, entry)| entry.admit(host).is_ok());
+            .filter(|(_, entry)| !entry.subsystem.is_snapshot() && entry.admit(host).is_ok());
         DiscoveryView {
             generation: self.discovery_generation,
             ports: self.ports.clone(),

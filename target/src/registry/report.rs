@@ -6,7 +6,7 @@ use farblock_common::wire::ControllerId;
 use super::Registry;
 use super::controller::Controller;
 use crate::spec::BackendKind;
-use crate::status::{HostStatus, StatsSnapshot, VolumeStatus};
+use crate::status::{HostStatus, StatsSnapshot, VolumeFault, VolumeStatus};
 use crate::subsystem::Subsystem;
 
 /// The work of all connections since the target started.
@@ -33,7 +33,17 @@ pub(crate) fn volume(registry: &Registry, subsystem: &Subsystem) -> VolumeStatus
     let (info, geometry) = (&namespace.info, namespace.state().geometry);
     // A controller without I/O queues, such as that of `farblock discover`, is not listed.
     let active = registry.controllers.active(&subsystem.nqn);
+    let (entry, space) = (
+        registry.subsystems.get(&subsystem.nqn),
+        namespace.backend.space(),
+    );
     VolumeStatus {
+        allocated: space.allocated,
+        free: space.free,
+        in_pool: subsystem.snapshots.get().is_some() || subsystem.is_snapshot(),
+        limits: namespace.throttle().map(|it| it.limits).unwrap_or_default(),
+        evicted: subsystem.evicted(),
+        logins: entry.map(|entry| entry.logins).unwrap_or_default(),
         name: subsystem.name.clone(),
         nqn: subsystem.nqn.clone(),
         uuid: info.uuid,
@@ -45,9 +55,8 @@ pub(crate) fn volume(registry: &Registry, subsystem: &Subsystem) -> VolumeStatus
         in_memory: info.in_memory,
         backend: (geometry.mapping).map_or(BackendKind::Uring, |_| BackendKind::Mmap),
         one_sided: subsystem.one_sided,
-        trouble: namespace.backend.fault(),
-        lingering: (registry.subsystems.get(&subsystem.nqn))
-            .is_some_and(|it| it.lingers_for.is_some()),
+        trouble: (namespace.backend.fault()).or(space.is_full.then_some(VolumeFault::Full)),
+        lingering: entry.is_some_and(|it| it.lingers_for.is_some()),
         hosts: active.map(|(id, active)| host(id, active)).collect(),
         work: subsystem_stats(registry, &subsystem.nqn),
     }

@@ -37,6 +37,7 @@ fn allow_any_host(shared: bool) -> Policy {
         shared,
         any_host: true,
         hosts: Vec::new(),
+        ..Policy::default()
     }
 }
 

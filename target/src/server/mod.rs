@@ -2,6 +2,7 @@
 
 mod acceptor;
 mod error;
+mod hold;
 mod links;
 mod listener;
 mod peer_uid;
@@ -27,6 +28,7 @@ use self::acceptor::Acceptor;
 pub use self::error::ServerError;
 pub use self::preflight::check;
 use crate::memory_plan::{Links, MemoryPlan};
+use crate::namespace::Throttle;
 use crate::registry::report;
 use crate::runtime::Runtime;
 use crate::shared::ThreadId;
@@ -177,8 +179,7 @@ impl Server {
     /// the hosts that use the subsystem, if any do.
     pub fn detach(&self, subsystem: &Subsystem, force: bool) -> Result<(), Vec<Nqn>> {
         self.runtime.shared.with_registry(|registry| {
-            let active = registry.controllers.active(&subsystem.nqn);
-            let hosts: Vec<_> = active.map(|(_, it)| it.identity.host.clone()).collect();
+            let hosts = registry.controllers.hosts(&subsystem.nqn);
             if !force && !hosts.is_empty() {
                 return Err(hosts);
             }
@@ -187,10 +188,57 @@ impl Server {
         })
     }
 
+    /// True if a subsystem has no controller.
+    pub fn is_unused(&self, subsystem: &Subsystem) -> bool {
+        (self.runtime.shared).with_registry(|it| it.controllers.count(&subsystem.nqn) == 0)
+    }
+
+    /// Stops serving a subsystem if it has no controller, and returns whether it did.
+    pub fn detach_if_unused(&self, subsystem: &Subsystem) -> bool {
+        self.runtime.shared.with_registry(|registry| {
+            let is_unused = registry.controllers.count(&subsystem.nqn) == 0;
+            if is_unused {
+                registry.remove_subsystem(&subsystem.nqn);
+            }
+            is_unused
+        })
+    }
+
     /// Waits until a subsystem has no controller, and so no backend operation in flight. Returns
     /// false if the timeout expires first.
     pub fn drain(&self, subsystem: &Subsystem, timeout: Duration) -> bool {
         (self.runtime.shared).wait(timeout, |it| it.controllers.count(&subsystem.nqn) == 0)
+    }
+
+    /// Waits for those of a subsystem's controllers that have been told to close. Returns false if
+    /// the timeout expires first.
+    pub fn drain_ended(&self, subsystem: &Subsystem, timeout: Duration) -> bool {
+        let shared = &self.runtime.shared;
+        let ended = shared.with_registry(|it| it.controllers.draining(&subsystem.nqn));
+        shared.wait(timeout, |it| {
+            ended.iter().all(|&id| it.controllers.get(id).is_none())
+        })
+    }
+
+    /// The NQNs of the hosts that use a subsystem.
+    pub fn hosts(&self, subsystem: &Subsystem) -> Vec<Nqn> {
+        (self.runtime.shared).with_registry(|it| it.controllers.hosts(&subsystem.nqn))
+    }
+
+    /// Sets a subsystem's rate limits. With some, disconnects the hosts that have one-sided access.
+    pub(crate) fn set_throttle(&self, subsystem: &Subsystem, throttle: Option<Arc<Throttle>>) {
+        let current = subsystem.namespace.throttle();
+        if current.as_ref().map(Arc::as_ptr) == throttle.as_ref().map(Arc::as_ptr) {
+            return;
+        }
+        let is_limited = throttle.is_some();
+        subsystem.namespace.set_throttle(throttle);
+        self.runtime.shared.with_registry(|registry| {
+            if is_limited {
+                registry.revoke_one_sided(&subsystem.nqn);
+            }
+            (registry.controllers.of(&subsystem.nqn)).for_each(|(_, it)| it.notify_queues());
+        });
     }
 
     /// Rereads the size of a subsystem's backend, and notifies the hosts if it has changed.
@@ -208,8 +256,12 @@ impl Server {
         (self.runtime.shared).with_registry(|registry| registry.linger(&subsystem.nqn));
     }
 
-    /// Ends a subsystem's lingering and sets who may use it. Disconnects the hosts whose access that
-    /// changes.
+    /// Lets a lingering subsystem admit all its hosts again.
+    pub fn stop_lingering(&self, subsystem: &Subsystem) {
+        (self.runtime.shared).with_registry(|registry| registry.stop_lingering(&subsystem.nqn));
+    }
+
+    /// Sets who may use a subsystem. Disconnects the hosts whose access that changes.
     pub fn configure(&self, subsystem: &Subsystem, policy: &Policy) {
         (self.runtime.shared).with_registry(|it| it.configure(&subsystem.nqn, policy));
     }
@@ -237,6 +289,8 @@ impl Server {
                 devices: lock(&self.runtime.devices).clone(),
                 buffer_memory: shared.memory.threads * shared.memory.pool,
                 buffers_in_use: self.runtime.buffers_in_use(),
+                pool: None,
+                logins: registry.logins,
                 volumes,
                 work,
             }

@@ -207,9 +207,8 @@ fn unregister(cx: &Context, connection: Connection) {
 
 impl EventLoop for Worker {
     fn run_once(&mut self) -> bool {
-        let resources = &mut self.cx.resources;
-        resources.now = resources.ring.now();
-        let mut busy = resources.ring.woken();
+        self.cx.begin_iteration();
+        let mut busy = self.cx.resources.ring.woken();
         if busy {
             self.receive_messages();
         }
@@ -235,7 +234,7 @@ impl EventLoop for Worker {
     }
 
     fn deadline(&self) -> Instant {
-        self.cx.next_timer()
+        self.cx.deadline()
     }
 
     fn ring(&mut self) -> &mut dyn Ring {

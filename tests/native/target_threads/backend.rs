@@ -56,6 +56,7 @@ impl Backend for ManualBackend {
         BackendInfo {
             path: "manual".into(),
             uuid: Uuid::max(),
+            nguid: Uuid::max(),
             block_size: BlockSize::B512,
             read_only: false,
             in_memory: false,
@@ -130,8 +131,12 @@ impl BackendChannel for Channel {
     fn next_completion(&mut self) -> Option<BlockCompletion> {
         let tag = self.completed.try_recv().ok()?;
         self.outstanding -= 1;
-        let result = Ok(());
-        Some(BlockCompletion { tag, result })
+        let (result, extents) = (Ok(()), None);
+        Some(BlockCompletion {
+            tag,
+            result,
+            extents,
+        })
     }
 
     fn cancel_all(&mut self) {}

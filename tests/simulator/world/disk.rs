@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use farblock_common::memory::{PAGE, Region, Span};
 use farblock_common::platform::{Fd, Issue};
+use farblock_common::sparse::ExtentMap;
 use farblock_common::wire::BlockSize;
+use farblock_target::backend::Space;
 use farblock_target::backend::file::{self, BackingFile};
 use farblock_target::backend::{BackendInfo, Geometry};
 use farblock_target::{OwnerRecord, VolumeFault};
@@ -269,6 +271,7 @@ impl BackingFile for Image {
         with(|world| BackendInfo {
             path: "disk.img".into(),
             uuid: Uuid::from_u128(1 + u128::from(world.disk.swapped)),
+            nguid: Uuid::from_u128(1 + u128::from(world.disk.swapped)),
             block_size: world.disk.block_size,
             read_only: false,
             in_memory: world.disk.file.is_some(),
@@ -296,6 +299,16 @@ impl BackingFile for Image {
     fn next_data(&self, offset: u64) -> Option<u64> {
         Some(offset)
     }
+
+    fn extents(&self, range: std::ops::Range<u64>, _: usize) -> std::io::Result<ExtentMap> {
+        Ok(ExtentMap::all_data(range))
+    }
+
+    fn space(&self) -> Space {
+        Space::default()
+    }
+
+    fn record_no_space(&self) {}
 
     fn spawn(&self, job: std::sync::Arc<dyn file::Job>) {
         job.run();

@@ -43,7 +43,7 @@ pub fn run(link: &mut Link) -> Findings {
         link,
         findings: Findings::default(),
     };
-    let _ = output::print("");
+    let _ = output::print_for_people("");
     let (tcp, rdma) = (checker.tcp(), checker.rdma());
     match (&tcp, &rdma) {
         (Some(_), None) => {
@@ -172,7 +172,7 @@ impl Checker<'_> {
             .as_ref()
             .map_or(String::new(), |cause| format!(": {cause}"));
         // The report is written also if the terminal is gone.
-        let _ = output::print(Escaped(format_args!("{label:10}{name}{suffix}")));
+        let _ = output::print_for_people(Escaped(format_args!("{label:10}{name}{suffix}")));
         self.findings.checks.push(Check {
             name,
             verdict,

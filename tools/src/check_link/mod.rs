@@ -82,7 +82,7 @@ impl CheckLinkArgs {
         // This fails before the checks if it will fail after them.
         self.create_report()?;
         fs::remove_file(&self.report)?;
-        output::print(machines.table())?;
+        output::print_for_people(machines.table())?;
 
         let mut findings = checks::run(&mut link);
         let best = findings.best.take().filter(|_| !link.is_lost());
@@ -97,7 +97,9 @@ impl CheckLinkArgs {
         let report = Report::new(machines, findings, speeds);
         let (mut file, name) = (self.create_report()?, self.report.display());
         writeln!(file, "{}", report.to_json()?).context(format_args!("cannot write {name}"))?;
-        output::print(format_args!("\n{report}\n\nThe report is in {name}."))?;
+        output::report(&report, || {
+            format!("\n{report}\n\nThe report is in {name}.")
+        })?;
         match report.failures() {
             0 if link.is_lost() => Err(Failure::new("the storage node was lost part-way")),
             0 => Ok(()),

@@ -8,7 +8,7 @@ use serde::de::value::MapDeserializer;
 use serde::de::{self, DeserializeOwned};
 use serde_path_to_error::Segment;
 
-use super::schema::{HostTable, NOT_A_BOOLEAN, TargetTable, VolumeTable};
+use super::schema::{HostGroupTable, HostTable, NOT_A_BOOLEAN, TargetTable, VolumeTable};
 
 /// An error at one place in the file.
 #[derive(Debug)]
@@ -38,8 +38,9 @@ impl Diagnostic {
         let keys: Vec<&str> = error.path().iter().filter_map(key_in_file).collect();
         let (key, parents) = keys.split_last().unwrap_or((&"", &[]));
         let sections = sections();
-        let section = &sections[parents.len().min(sections.len() - 1)];
-        let child = sections.iter().find(|child| child.key == Some(key));
+        let named = |key: &&str| sections.iter().find(|section| section.key == Some(key));
+        let section = parents.iter().rev().find_map(named).unwrap_or(&sections[0]);
+        let child = named(key);
         let message = match (child, error.inner().message()) {
             _ if !section.keys.contains(key) => unknown_key(key, section, &sections),
             (Some(child), _) => format!("this must be a table, with its keys {}", child.location),
@@ -80,8 +81,8 @@ pub struct Section {
     pub keys: &'static [&'static str],
 }
 
-/// Each kind of table, by depth of nesting.
-pub fn sections() -> [Section; 3] {
+/// Each kind of table, the root first.
+pub fn sections() -> [Section; 4] {
     [
         Section {
             key: None,
@@ -97,6 +98,11 @@ pub fn sections() -> [Section; 3] {
             key: Some("host"),
             location: "under [[volume.host]]",
             keys: keys_of::<HostTable>(),
+        },
+        Section {
+            key: Some("host-group"),
+            location: "under [[host-group]], before any [[host-group.host]]",
+            keys: keys_of::<HostGroupTable>(),
         },
     ]
 }

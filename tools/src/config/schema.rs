@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use farblock_common::nqn::Nqn;
@@ -15,7 +16,8 @@ use serde::de::{Deserializer, Error, IntoDeserializer, MapAccess, SeqAccess, Vis
 use toml::Spanned;
 use uuid::Uuid;
 
-use crate::values::{self, BackendChoice, CpuList, OneSidedChoice};
+use super::diagnostic::Diagnostic;
+use crate::values::{self, AccessMode, BackendChoice, CpuList, OneSidedChoice};
 
 pub const NOT_A_BOOLEAN: &str = "must be true or false, without quotes";
 const NOT_A_SCALAR: &str = "this must be one string in quotes, or a whole number";
@@ -31,7 +33,18 @@ pub struct TargetTable {
     pub buffer_memory: Option<Scalar<BufferMemory>>,
     pub tos: Option<Scalar<Tos>>,
     pub wait_for_images: Flag,
+    pub pool: Option<Scalar<PathBuf>>,
+    pub include: List<Scalar<PathBuf>>,
+    pub host_group: List<HostGroupTable>,
     pub volume: List<VolumeTable>,
+}
+
+/// `[[host-group]]`.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct HostGroupTable {
+    pub name: Option<Spanned<Scalar<GroupName>>>,
+    pub host: List<HostTable>,
 }
 
 /// `[[volume]]`.
@@ -49,11 +62,14 @@ pub struct VolumeTable {
     pub preallocate: Flag,
     pub cache: Flag,
     pub one_sided: Option<Scalar<OneSidedChoice>>,
+    pub max_iops: Option<Scalar<Iops>>,
+    pub max_bandwidth: Option<Scalar<Bandwidth>>,
     pub allow_any_host: Option<Spanned<Flag>>,
+    pub host_groups: List<Scalar<GroupName>>,
     pub host: List<HostTable>,
 }
 
-/// `[[volume.host]]`.
+/// `[[volume.host]]` and `[[host-group.host]]`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct HostTable {
@@ -69,12 +85,23 @@ pub struct Tos(pub u8);
 
 pub struct VolumeName(pub String);
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum AccessMode {
-    #[value(alias = "rw")]
-    ReadWrite,
-    #[value(alias = "ro", alias = "readonly")]
-    ReadOnly,
+pub struct GroupName(pub String);
+pub struct Iops(pub u64);
+pub struct Bandwidth(pub u64);
+
+pub fn value<T>(field: Option<Scalar<T>>) -> Option<T> {
+    field.map(|scalar| scalar.0)
+}
+
+/// The span and the value of a key that the table at `header` must have.
+pub fn required<T>(
+    field: Option<Spanned<Scalar<T>>>,
+    key: &str,
+    header: Range<usize>,
+) -> Result<(Range<usize>, T), Diagnostic> {
+    let missing = || Diagnostic::new(header, format!("this table lacks `{key}`; add it"));
+    let field = field.ok_or_else(missing)?;
+    Ok((field.span(), field.into_inner().0))
 }
 
 /// A type that a [`Scalar`] can hold.
@@ -95,7 +122,10 @@ macro_rules! from_text {
 from_text! {
     AccessMode => values::choice,
     BackendChoice => values::choice,
+    Bandwidth => |text| values::bandwidth(text).map(Bandwidth),
     BlockSize => values::block_size,
+    GroupName => group_name,
+    Iops => |text| values::iops(text).map(Iops),
     BufferMemory => |text| values::buffer_memory(text).map(BufferMemory),
     CpuList => values::cpu_list,
     NonZeroUsize => values::threads,
@@ -107,6 +137,11 @@ from_text! {
     Url => values::listener,
     Uuid => values::uuid,
     VolumeName => |text| values::name(text).map(VolumeName),
+}
+
+fn group_name(text: &str) -> Result<GroupName, String> {
+    let name = values::name(text).map_err(|error| error.replace("a volume", "a group"));
+    name.map(GroupName)
 }
 
 fn path(text: &str) -> Result<PathBuf, String> {

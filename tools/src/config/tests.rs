@@ -2,8 +2,9 @@
 
 use std::fs;
 
+use farblock_common::auth::Secret;
 use farblock_common::wire::BlockSize;
-use farblock_target::{BackendKind, Manager};
+use farblock_target::{BackendKind, HostRule, Manager};
 use tempfile::TempDir;
 
 use super::*;
@@ -242,8 +243,89 @@ fn a_secret_that_was_pasted_in_is_never_repeated() {
 fn the_manual_has_every_key() {
     let manual = include_str!("../../../docs/configuration.md");
     let sections = diagnostic::sections();
-    assert_eq!(sections.each_ref().map(|it| it.keys.len()), [8, 13, 4]);
+    assert_eq!(sections.each_ref().map(|it| it.keys.len()), [11, 16, 4, 2]);
     for key in sections.iter().flat_map(|section| section.keys) {
         assert!(manual.contains(&format!("\n| `{key}` |")), "{key}");
+    }
+}
+
+const GROUPS: &str = r#"
+[[host-group]]
+name = "web"
+host = [
+  { nqn = "nqn.2026-12.com.example:a", secret-file = "../a.key" },
+  { nqn = "nqn.2026-12.com.example:b" },
+]
+
+[[host-group]]
+name = "readers"
+host = { nqn = "nqn.2026-12.com.example:b", access = "read-only" }
+"#;
+
+/// Reads a main file that includes [`GROUPS`] and `other`.
+fn read_with(other: &str, main: &str) -> Result<Config, String> {
+    let directory = directory();
+    let included = directory.path().join("conf.d");
+    fs::create_dir(&included).unwrap();
+    let junk = [(".#groups.toml", "["), ("groups.toml~", "[")];
+    for (name, text) in [("groups.toml", GROUPS), ("other.toml", other)]
+        .iter()
+        .chain(&junk)
+    {
+        fs::write(included.join(name), text).unwrap();
+    }
+    read(&directory, format!("include = \"conf.d\"\n{main}"))
+}
+
+#[test]
+fn a_volume_gets_the_hosts_of_its_groups_unless_it_lists_them() {
+    let other = "[[volume]]\npath = \"../disk.img\"\nmax-iops = \"2k\"\nhost-groups = [\"web\", \"readers\"]
+                 host = { nqn = \"nqn.2026-12.com.example:b\", access = \"ro\" }";
+    let volume = read_with(other, "").unwrap().volumes.remove(0);
+    let hosts = volume.policy.hosts.iter();
+    let hosts: Vec<_> = hosts
+        .map(|it| (it.nqn.short_name(), it.read_only, it.secret.is_some()))
+        .collect();
+    assert_eq!(
+        hosts,
+        [("b".into(), true, false), ("a".into(), false, true)]
+    );
+    assert_eq!(volume.limits.max_iops, NonZeroU64::new(2000));
+}
+
+#[test]
+fn an_error_names_the_included_file_and_its_line() {
+    let volume = "[[volume]]\npath = \"../disk.img\"\n";
+    for (other, wanted) in [
+        ("", "other.toml, line 1: the file is empty"),
+        (
+            "\nthreads = 2",
+            "other.toml, line 2: an included file has only",
+        ),
+        (
+            "include = \".\"",
+            "other.toml, line 1: an included file has only",
+        ),
+        (
+            "[[host-group]]\nname = \"web\"",
+            "other.toml, line 2: an earlier group",
+        ),
+        ("[[host-group]]\nnqn = \"x\"", "line 2: `nqn` belongs under"),
+        ("[[volume]]\npath = \"disk.img\"", "other.toml, line 2: /"),
+        (
+            &format!("{volume}host-groups = \"db\""),
+            "line 3: no [[host-group]] is named db",
+        ),
+        (
+            &format!("{volume}host-groups = [\"web\", \"readers\"]"),
+            "on different terms",
+        ),
+        (
+            &format!("{volume}host-groups = \"web\"\nallow-any-host = true"),
+            "line 4: `allow-any-host`",
+        ),
+    ] {
+        let error = read_with(other, "").unwrap_err();
+        assert!(error.contains(wanted), "{other}: {error}");
     }
 }

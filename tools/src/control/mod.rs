@@ -110,6 +110,11 @@ pub fn server_pid(socket: &Path) -> Option<u32> {
 
 fn io_failure(socket: &Path, error: &io::Error) -> Failure {
     let socket = socket.display();
+    let kind = match error.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => FailureKind::NotRunning,
+        ErrorKind::WouldBlock | ErrorKind::TimedOut => FailureKind::Stalled,
+        _ => FailureKind::Other,
+    };
     Failure::new(match error.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
             format!("nothing listens on {socket}; `farblock status` lists what runs")
@@ -125,6 +130,7 @@ fn io_failure(socket: &Path, error: &io::Error) -> Failure {
         }
         _ => format!("cannot use {socket}: {error}"),
     })
+    .with_kind(kind)
 }
 
 fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {

@@ -12,7 +12,7 @@ use rustix::process::geteuid;
 use uuid::Uuid;
 
 use super::is_stale;
-use crate::failure::{Failure, Outcome};
+use crate::failure::{ErrorKind, Failure, Outcome};
 
 /// As many as Linux follows in one path.
 const MAX_SYMLINKS: u32 = 40;
@@ -73,6 +73,7 @@ pub fn find_mount(directory: &Path) -> Outcome<PathBuf> {
                 "no farblock mount of yours runs on {}; `farblock status` lists those that do",
                 directory.display()
             ))
+            .with_kind(ErrorKind::NotRunning)
         })
 }
 

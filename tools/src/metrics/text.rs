@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use farblock_common::counters::{Counters, Histogram};
-use farblock_target::{HostStatus, TargetStatus, VolumeFault, VolumeStatus};
+use farblock_target::{HostStatus, Logins, TargetStatus, VolumeFault, VolumeStatus};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType;
@@ -14,7 +14,8 @@ use prometheus_client::registry::Registry;
 use crate::output::Escaped;
 
 /// The counters that are exported for each volume and host. The whole target exports all.
-const DETAILED_COUNTERS: [&str; 8] = [
+const DETAILED_COUNTERS: [&str; 9] = [
+    "throttled",
     "reads",
     "writes",
     "flushes",
@@ -26,7 +27,17 @@ const DETAILED_COUNTERS: [&str; 8] = [
 ];
 
 /// Each fault's gauge, and its help.
-const FAULTS: [(VolumeFault, &str, &str); 5] = [
+const FAULTS: [(VolumeFault, &str, &str); 7] = [
+    (
+        VolumeFault::Full,
+        "volume_full",
+        "1 while the image's file system has no space for it.",
+    ),
+    (
+        VolumeFault::Damaged,
+        "volume_damaged",
+        "1 if the pool's record of the volume cannot be used.",
+    ),
     (
         VolumeFault::FailedSync,
         "volume_failed_sync",
@@ -99,6 +110,7 @@ impl Snapshot {
         for (name, help, value) in status.work.counters.fields() {
             self.add(name, help, &[], Sample::Counter(value));
         }
+        self.add_logins("logins", &[], status.logins);
         for volume in &status.volumes {
             self.add_volume(volume);
         }
@@ -111,6 +123,8 @@ impl Snapshot {
         self.gauge("volume_info", "A volume's names.", &names, 1);
         let help = "A volume's size.";
         self.gauge("volume_size_bytes", help, &labels, volume.size);
+        self.add_capacity_and_limits(volume, &labels);
+        self.add_logins("volume_logins", &labels, volume.logins);
         let help = "Connected controllers. A host has one for each path and mount.";
         let controllers = volume.hosts.len() as u64;
         self.gauge("volume_controllers", help, &labels, controllers);
@@ -135,9 +149,66 @@ impl Snapshot {
         let help = "From a command's arrival to its response.";
         let latency = Sample::Histogram(volume.work.latency.into());
         self.add("volume_latency_seconds", help, &labels, latency);
+        for (operation, latency) in volume.work.latency_by_operation.fields() {
+            // Most volumes of a large pool never see some operations, and each costs 26 series.
+            if latency.count() > 0 {
+                let (labels, latency) = ([labels[0], ("operation", operation)], Box::new(*latency));
+                self.add(
+                    "volume_operation_latency_seconds",
+                    help,
+                    &labels,
+                    Sample::Histogram(latency),
+                );
+            }
+        }
         for host in &volume.hosts {
             self.add_host(&volume.name, host);
         }
+    }
+
+    fn add_capacity_and_limits(&mut self, volume: &VolumeStatus, labels: &Labels<'_>) {
+        let (iops, bandwidth) = (volume.limits.max_iops, volume.limits.max_bandwidth);
+        for (name, help, value) in [
+            (
+                "volume_allocated_bytes",
+                "The storage that a volume takes.",
+                Some(volume.allocated),
+            ),
+            (
+                "volume_free_bytes",
+                "The space left in its image's file system.",
+                volume.free,
+            ),
+            (
+                "volume_max_iops",
+                "A volume's limit on commands a second.",
+                iops.map(u64::from),
+            ),
+            (
+                "volume_max_bandwidth_bytes",
+                "Its limit on bytes a second.",
+                bandwidth.map(u64::from),
+            ),
+        ] {
+            value.inspect(|&value| self.gauge(name, help, labels, value));
+        }
+    }
+
+    fn add_logins(&mut self, prefix: &str, labels: &Labels<'_>, logins: Logins) {
+        let help = "Connect and Claim commands that were refused.";
+        self.add(
+            &format!("{prefix}_refused"),
+            help,
+            labels,
+            Sample::Counter(logins.refused),
+        );
+        let help = "Authentications that failed.";
+        self.add(
+            &format!("{prefix}_failed"),
+            help,
+            labels,
+            Sample::Counter(logins.failed),
+        );
     }
 
     fn add_host(&mut self, volume: &str, host: &HostStatus) {

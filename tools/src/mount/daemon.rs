@@ -2,11 +2,12 @@
 //!
 //! Rings and RDMA devices do not survive a fork, so the command starts itself again before it opens
 //! any. The new process has the user's terminal until the volume is usable, and so reports its own
-//! failure. Its standard output is a pipe, on which one byte tells the first that it may return.
+//! failure. Its standard output is a pipe, which the first passes on up to a NUL. That says that it may
+//! return.
 
 use std::env;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
@@ -15,6 +16,7 @@ use std::process::{self, Command, Stdio};
 use crate::failure::{Context, Failure, Outcome};
 
 const DAEMON_VARIABLE: &str = "FARBLOCK_DAEMON";
+const READY: u8 = 0;
 
 /// Whether [`spawn`] started this process.
 pub fn is_this_process() -> bool {
@@ -33,8 +35,14 @@ pub fn spawn() -> Outcome {
             .spawn()
     });
     let mut daemon = started.context("cannot start the mount's process; try -f")?;
-    let pipe = daemon.stdout.take();
-    if pipe.is_some_and(|mut pipe| pipe.read_exact(&mut [0]).is_ok()) {
+    let mut printed = Vec::new();
+    if let Some(pipe) = daemon.stdout.take() {
+        BufReader::new(pipe).read_until(READY, &mut printed)?;
+    }
+    let is_ready = printed.pop_if(|last| *last == READY).is_some();
+    // The mount stands, even if nobody reads this.
+    let _ = io::stdout().write_all(&printed);
+    if is_ready {
         return Ok(());
     }
     let status = daemon.wait()?;
@@ -54,7 +62,8 @@ pub fn detach() -> Outcome {
         let null = File::options().read(true).write(true).open("/dev/null")?;
         rustix::stdio::dup2_stdin(&null)?;
         rustix::stdio::dup2_stderr(system_log().or_else(|_| null.try_clone().map(OwnedFd::from))?)?;
-        io::stdout().write_all(b"\n")?;
+        io::stdout().write_all(&[READY])?;
+        io::stdout().flush()?;
         Ok(rustix::stdio::dup2_stdout(&null)?)
     };
     daemonize().context("cannot go into the background; try -f")

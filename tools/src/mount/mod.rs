@@ -27,7 +27,7 @@ use self::status::{MountStatus, ThreadStatus};
 use crate::connection::connect_failure;
 use crate::control::{self, Server};
 use crate::failure::{Context, Failure, Outcome};
-use crate::{limits, logging, signals};
+use crate::{limits, logging, output, signals};
 
 /// How long the process of a mount that has just been unmounted gets to leave.
 const PREVIOUS_MOUNT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -149,6 +149,8 @@ impl MountArgs {
             .spawn(move || handle_signals(signals, &mount_control));
         signals.context("cannot start a thread")?;
 
+        // A closed standard output does not stop the mount.
+        let _ = output::report_json(&service.status());
         if !self.foreground {
             daemon::detach()?;
         }
@@ -201,18 +203,22 @@ struct MountService {
 }
 
 impl MountService {
+    fn status(&self) -> MountStatus {
+        MountStatus {
+            directory: self.directory.to_string_lossy().into_owned(),
+            pid: std::process::id(),
+            uptime_s: self.started.elapsed().as_secs_f64(),
+            fuse_transport: self.control.transport(),
+            session: self.monitor.status(),
+            threads: (self.monitor.counters_by_thread())
+                .map(|counters| ThreadStatus { counters })
+                .collect(),
+        }
+    }
+
     fn handle(&self, request: &MountRequest) -> Outcome<MountResponse> {
         match request {
-            MountRequest::Status => Ok(MountResponse::Status(Box::new(MountStatus {
-                directory: self.directory.to_string_lossy().into_owned(),
-                pid: std::process::id(),
-                uptime_s: self.started.elapsed().as_secs_f64(),
-                fuse_transport: self.control.transport(),
-                session: self.monitor.status(),
-                threads: (self.monitor.counters_by_thread())
-                    .map(|counters| ThreadStatus { counters })
-                    .collect(),
-            }))),
+            MountRequest::Status => Ok(MountResponse::Status(Box::new(self.status()))),
             MountRequest::Unmount { force: true } => {
                 self.control.abort();
                 let warning = self.result.wait().as_ref().err();

@@ -28,13 +28,17 @@ pub struct UnmountArgs {
 impl UnmountArgs {
     pub fn run(self) -> Outcome {
         let Self { directory, force } = self;
+        let report = |warning: Option<&str>| {
+            warning.into_iter().for_each(output::note);
+            let (directory, warnings) = (directory.to_string_lossy(), warning.as_slice());
+            output::report_json(&serde_json::json!({"directory": directory, "warnings": warnings}))
+        };
         let socket = match control::find_mount(&directory) {
             Ok(socket) => socket,
             Err(_) if fuse::remove_dead_mount(&control::mount_point(&directory)?)? => {
-                output::note(
+                return report(Some(
                     "the mount's process had died; writes since the last flush may not be durable",
-                );
-                return Ok(());
+                ));
             }
             Err(failure) => return Err(failure),
         };
@@ -51,7 +55,6 @@ impl UnmountArgs {
             &MountRequest::Unmount { force },
             force.then_some(TIMEOUT),
         )?;
-        warning.into_iter().for_each(output::note);
-        Ok(())
+        report(warning.as_deref())
     }
 }

@@ -9,24 +9,68 @@ mod volume;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use farblock_target::manager::{Change, Origin};
-use farblock_target::{ListenerStatus, TargetStatus, VolumeFault, VolumeStatus};
+use farblock_common::nqn::Nqn;
+use farblock_target::manager::{Change, Content, Origin, Taken};
+use farblock_target::{
+    ListenerStatus, SnapshotName, SnapshotStatus, TargetStatus, VolumeFault, VolumeStatus,
+};
 use serde::{Deserialize, Deserializer, Serialize};
 
-pub use self::volume::{AllowedHosts, Authentication, Hosts, NewVolume};
+pub use self::volume::{AllowedHosts, Authentication, Hosts, NewVolume, VolumeUpdate};
 use crate::control::{self, RemoteError, TIMEOUT};
-use crate::failure::{Failure, Outcome};
+use crate::failure::{ErrorKind, Failure, Outcome};
 
 /// A change to a running target. A volume is named by its short name or by its NQN.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Request {
-    AddVolume { volume: Box<NewVolume> },
-    RemoveVolume { name: String, force: bool },
-    ResizeVolume { name: String, size: Option<u64> },
-    ClearFailedSync { name: String },
+    AddVolume {
+        volume: Box<NewVolume>,
+    },
+    RemoveVolume {
+        name: String,
+        force: bool,
+    },
+    ResizeVolume {
+        name: String,
+        size: Option<u64>,
+    },
+    ClearFailedSync {
+        name: String,
+    },
     Reload,
+    CreateVolume {
+        volume: Box<NewVolume>,
+        content: Content,
+    },
+    DeleteVolume {
+        name: String,
+        snapshots: bool,
+    },
+    ListVolumes,
+    SetVolume {
+        name: String,
+        update: Box<VolumeUpdate>,
+    },
+    EvictHost {
+        name: String,
+        host: Nqn,
+    },
+    CreateSnapshot {
+        name: SnapshotName,
+        max_pause: Duration,
+    },
+    DeleteSnapshot {
+        name: SnapshotName,
+    },
+    RollBack {
+        name: SnapshotName,
+    },
+    ListSnapshots {
+        volume: Option<String>,
+    },
 }
 
 /// What a [`Request`] did. `config` is the target's configuration file, if it has one.
@@ -38,6 +82,37 @@ pub enum Response {
         listeners: Vec<ListenerStatus>,
         hosts: AllowedHosts,
         config: Option<PathBuf>,
+        /// False if the pool had the volume already.
+        changed: bool,
+    },
+    Changed {
+        volume: Box<VolumeStatus>,
+        hosts: AllowedHosts,
+        config: Option<PathBuf>,
+    },
+    Evicted {
+        volume: Box<VolumeStatus>,
+        host: Nqn,
+        was_connected: bool,
+    },
+    /// A volume or a snapshot.
+    Deleted {
+        name: String,
+        /// An image outside the pool.
+        kept_image: Option<PathBuf>,
+    },
+    Volumes {
+        volumes: Vec<VolumeStatus>,
+    },
+    Taken(Taken),
+    RolledBack {
+        volume: Box<VolumeStatus>,
+        snapshot: SnapshotName,
+    },
+    Snapshots {
+        snapshots: Vec<SnapshotStatus>,
+        /// Why any others cannot be listed.
+        errors: Vec<String>,
     },
     Removed {
         name: String,
@@ -48,8 +123,7 @@ pub enum Response {
         config: Option<PathBuf>,
     },
     Resized {
-        name: String,
-        size: u64,
+        volume: Box<VolumeStatus>,
     },
     Cleared {
         name: String,
@@ -139,12 +213,14 @@ pub fn send(socket: &Path, request: &Request) -> Outcome<ChangeReport> {
         Err(error @ RemoteError::Typed { .. }) => Err(error.into()),
         // The first release cannot parse the envelope, so it has done nothing.
         Err(RemoteError::Text(_)) => {
-            if matches!(request, Request::AddVolume { volume } if volume.cache) {
-                return Err(Failure::new(
-                    "the target is too old for --cache; restart it",
-                ));
-            }
-            control::call(socket, &v1::Request::from(request.clone()), None).map(ChangeReport::V1)
+            let too_old = || {
+                Failure::new(
+                    "the target is too old for this command or one of its options, such as --cache; restart it",
+                )
+            };
+            let request = v1::Request::downgrade(request.clone());
+            let request = request.ok_or_else(|| too_old().with_kind(ErrorKind::Unsupported))?;
+            control::call(socket, &request, None).map(ChangeReport::V1)
         }
     }
 }

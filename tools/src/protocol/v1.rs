@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use farblock_common::nqn::Nqn;
 use farblock_common::wire::BlockSize;
-use farblock_target::{BackendKind, OneSided};
+use farblock_target::{BackendKind, OneSided, RateLimits};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -90,18 +90,22 @@ impl Request {
             Self::Reload => Current::Reload,
         })
     }
-}
 
-impl From<super::Request> for Request {
-    fn from(request: super::Request) -> Self {
+    /// The same request in this protocol, if that can express it.
+    pub fn downgrade(request: super::Request) -> Option<Self> {
         use super::Request as Current;
-        match request {
-            Current::AddVolume { volume } => add(*volume),
+        Some(match request {
+            Current::AddVolume { volume }
+                if !volume.cache && volume.limits == RateLimits::default() =>
+            {
+                add(*volume)
+            }
             Current::RemoveVolume { name, force } => Self::Remove { name, force },
             Current::ResizeVolume { name, size } => Self::Resize { name, size },
             Current::ClearFailedSync { name } => Self::Clear { name },
             Current::Reload => Self::Reload,
-        }
+            _ => return None,
+        })
     }
 }
 
@@ -113,6 +117,7 @@ fn new_volume(Image { name, path }: Image, options: Options) -> NewVolume {
         preallocate: options.preallocate,
         read_only: options.read_only,
         cache: false,
+        limits: RateLimits::default(),
         shared: options.shared,
         backend: match options.backend {
             None | Some(Backend::Auto) => options.one_sided.as_ref().map(|_| BackendKind::Mmap),
@@ -195,7 +200,7 @@ mod tests {
         ];
         for sent in others.into_iter().chain([add]) {
             let request: Request = serde_json::from_value(sent.clone()).unwrap();
-            let again = Request::from(request.upgrade().unwrap());
+            let again = Request::downgrade(request.upgrade().unwrap());
             assert_eq!(serde_json::to_value(again).unwrap(), sent);
         }
     }

@@ -1,10 +1,13 @@
 //! A volume as a request describes it. Secrets are named by their files, and never sent.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
+use farblock_common::auth::Secret;
 use farblock_common::nqn::Nqn;
 use farblock_common::wire::BlockSize;
-use farblock_target::{BackendKind, HostRule, ImageSpec, OneSided, Policy, VolumeSpec};
+use farblock_target::manager::Update;
+use farblock_target::{BackendKind, HostRule, ImageSpec, OneSided, Policy, RateLimits, VolumeSpec};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -27,6 +30,7 @@ pub struct NewVolume {
     pub nqn: Option<Nqn>,
     pub uuid: Option<Uuid>,
     pub one_sided: Option<OneSided>,
+    pub limits: RateLimits,
     /// In a request, the default stands for the hosts that the target was started with.
     pub hosts: Hosts,
 }
@@ -39,6 +43,49 @@ pub struct Hosts {
     pub any: bool,
     pub secret_file: Option<PathBuf>,
     pub ctrl_secret_file: Option<PathBuf>,
+}
+
+/// See [`Update`] for the fields. All paths are absolute.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct VolumeUpdate {
+    pub max_iops: Option<u64>,
+    pub max_bandwidth: Option<u64>,
+    pub any_host: Option<bool>,
+    pub allow: Vec<Nqn>,
+    pub read_only: Option<bool>,
+    pub secret_file: Option<PathBuf>,
+    pub ctrl_secret_file: Option<PathBuf>,
+    pub deny: Vec<Nqn>,
+}
+
+impl VolumeUpdate {
+    /// Reads the secrets.
+    pub fn into_update(self) -> Outcome<Update> {
+        let [secret, controller_secret] = read_secrets([self.secret_file, self.ctrl_secret_file])?;
+        Ok(Update {
+            max_iops: self.max_iops,
+            max_bandwidth: self.max_bandwidth,
+            any_host: self.any_host,
+            allow: self.allow,
+            read_only: self.read_only,
+            secrets: secret.map(|secret| (secret, controller_secret)),
+            deny: self.deny,
+            evict: Vec::new(),
+        })
+    }
+}
+
+/// A host's secret, and the controller's.
+fn read_secrets(files: [Option<PathBuf>; 2]) -> Outcome<[Option<Secret>; 2]> {
+    let failure = |cause: &dyn Display| Failure::new(cause).with_kind(ErrorKind::Secret);
+    match files.map(|file| file.as_deref().map(values::secret).transpose()) {
+        [Err(error), _] | [_, Err(error)] => Err(failure(&error)),
+        [Ok(Some(host)), Ok(Some(controller))] if host == controller => {
+            Err(failure(&values::SAME_SECRET))
+        }
+        [Ok(host), Ok(controller)] => Ok([host, controller]),
+    }
 }
 
 impl NewVolume {
@@ -56,21 +103,19 @@ impl NewVolume {
                 backend: self.backend,
                 block_size: self.block_size,
                 uuid: self.uuid,
+                ..ImageSpec::default()
             },
-            policy: (self.hosts.into_policy(self.shared))
-                .map_err(|failure| failure.with_kind(ErrorKind::Secret))?,
+            policy: self.hosts.into_policy(self.shared)?,
             one_sided: self.one_sided,
+            limits: self.limits,
+            owner_directory: None,
         })
     }
 }
 
 impl Hosts {
     fn into_policy(mut self, shared: bool) -> Outcome<Policy> {
-        let read = |file: &Option<PathBuf>| file.as_deref().map(values::secret).transpose();
-        let (secret, controller_secret) = (read(&self.secret_file)?, read(&self.ctrl_secret_file)?);
-        if secret.is_some() && secret == controller_secret {
-            return Err(Failure::new(values::SAME_SECRET));
-        }
+        let [secret, controller_secret] = read_secrets([self.secret_file, self.ctrl_secret_file])?;
         self.nqns.sort();
         self.nqns.dedup();
         let rule = |nqn| HostRule {
@@ -83,14 +128,17 @@ impl Hosts {
             shared,
             any_host: self.any,
             hosts: self.nqns.into_iter().map(rule).collect(),
+            ..Policy::default()
         })
     }
 }
 
-/// A [`Policy`] without its secrets. With neither `any` nor `listed`, only local users are allowed.
+/// A [`Policy`] without its secrets.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct AllowedHosts {
     pub any: bool,
+    /// True if only this machine's root and the target's own user are allowed.
+    pub local_users: bool,
     pub listed: Vec<AllowedHost>,
 }
 
@@ -122,7 +170,13 @@ impl From<&Policy> for AllowedHosts {
         };
         Self {
             any: policy.any_host,
-            listed: policy.hosts.iter().map(describe).collect(),
+            local_users: policy.is_private(),
+            listed: (policy
+                .hosts
+                .iter()
+                .filter(|it| !policy.evicted.contains(&it.nqn)))
+            .map(describe)
+            .collect(),
         }
     }
 }

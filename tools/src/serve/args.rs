@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{self, PathBuf};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
@@ -10,6 +10,7 @@ use farblock_common::nqn::Nqn;
 use farblock_common::units::parse_size;
 use farblock_common::url::Url;
 use farblock_common::wire::BlockSize;
+use farblock_target::RateLimits;
 use uuid::Uuid;
 
 use crate::failure::{Failure, Outcome};
@@ -20,11 +21,17 @@ use crate::values::{self, BackendChoice, NamedPath, OneSidedChoice};
 #[command(after_help = "Examples:
   farblock serve disk.img --size 10G
   farblock serve db=/dev/vg/db --listen rdma://192.0.2.1 --allow-host NQN
+  farblock serve --pool /srv/pool --listen rdma://192.0.2.1
   farblock serve --config /etc/farblock/farblock.toml")]
 pub struct ServeArgs {
     /// A file or block device to serve. Without a NAME, disk.img is the volume `disk`.
     #[arg(value_name = "[NAME=]PATH", value_parser = named_path())]
     pub volumes: Vec<NamedPath>,
+
+    /// Serve the volumes in this directory, which `farblock volume` and `farblock snapshot` manage.
+    /// It is created if it is missing.
+    #[arg(long, value_name = "DIR")]
+    pub pool: Option<PathBuf>,
 
     /// Where to listen, as rdma://ADDRESS[:PORT] or tcp://ADDRESS[:PORT]. May be repeated.
     /// [default: tcp://127.0.0.1:4420]
@@ -125,7 +132,21 @@ pub struct VolumeOptions {
     one_sided: Option<OneSidedChoice>,
 
     #[command(flatten)]
+    limits: LimitOptions,
+
+    #[command(flatten)]
     pub hosts: HostOptions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
+pub struct LimitOptions {
+    /// The most I/O commands a second, for all of a volume's hosts together, or `none`.
+    #[arg(long, value_name = "N", value_parser = values::iops)]
+    pub max_iops: Option<u64>,
+
+    /// The most bytes that they read and write a second, such as 100M, or `none`.
+    #[arg(long, value_name = "SIZE", value_parser = values::bandwidth)]
+    pub max_bandwidth: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
@@ -181,6 +202,10 @@ impl VolumeOptions {
             nqn: self.nqn.clone(),
             uuid: self.uuid,
             one_sided: self.one_sided.map(Into::into),
+            limits: RateLimits {
+                max_iops: self.limits.max_iops.and_then(NonZeroU64::new),
+                max_bandwidth: self.limits.max_bandwidth.and_then(NonZeroU64::new),
+            },
             hosts: self.hosts.to_hosts()?,
         })
     }

@@ -2,7 +2,9 @@
 
 use std::net::SocketAddr;
 
+use farblock_target::manager::Finding;
 use farblock_target::{Error, Manager, server};
+use serde_json::json;
 
 use super::args::ServeArgs;
 use super::settings;
@@ -25,8 +27,9 @@ pub fn run(args: &ServeArgs) -> Outcome {
         awaited = Manager::check_images(&config.settings, &config.volumes, Some(&running))?;
         Ok(())
     })?;
-    server::check(&config.settings, &running)
-        .map_err(|error| explain(&Error::from(error), settings::syntax(args)))?;
+    (server::check(&config.settings, &running).map_err(Error::from))
+        .and_then(|()| Manager::check_pool(&config.settings))
+        .map_err(|error| explain(&error, settings::syntax(args)))?;
     if let Some(address) = config.metrics {
         let is_our_port =
             |theirs: Option<SocketAddr>| theirs.is_some_and(|it| it.port() == address.port());
@@ -36,5 +39,12 @@ pub fn run(args: &ServeArgs) -> Outcome {
     if let Some(socket) = &args.control {
         control::check_socket_path(socket)?;
     }
-    output::print(wording::volume::check_report(&config, &awaited))
+    let name = |index: usize| &config.volumes[index].name;
+    let waiting =
+        |(index, error): &Finding| json!({"name": name(*index), "message": error.to_string()});
+    let result = json!({
+        "volumes": config.volumes.iter().map(|it| json!({"name": it.name})).collect::<Vec<_>>(),
+        "waiting": awaited.iter().map(waiting).collect::<Vec<_>>(),
+    });
+    output::report(&result, || wording::volume::check_report(&config, &awaited))
 }

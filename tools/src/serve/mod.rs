@@ -3,6 +3,7 @@
 pub mod args;
 mod check;
 mod notify;
+mod requests;
 mod service;
 mod settings;
 mod watchdog;
@@ -57,7 +58,8 @@ pub fn run(args: ServeArgs) -> Outcome {
 
     // A closed standard output does not stop the target.
     logging::flush();
-    let _ = output::print(wording::volume::announce_all(&service.status().target));
+    let status = service.status();
+    let _ = output::report(&status, || wording::volume::announce_all(&status.target));
     notify("READY=1");
     for signal in &mut signals {
         match signal {

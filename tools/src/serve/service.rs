@@ -1,4 +1,4 @@
-//! A running target: turns the control socket's requests into calls of its manager.
+//! A running target, with the options and the configuration that it was started with.
 
 use std::path::{self, Path, PathBuf};
 use std::process;
@@ -6,16 +6,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use farblock_target::Manager;
-use farblock_target::manager::Origin;
+use farblock_target::manager::{Change, Origin};
 
 use super::args::ServeArgs;
+use super::requests::Handler;
 use super::settings::{self, syntax};
 use crate::config::Config;
 use crate::control::RemoteError;
 use crate::failure::{Context, ErrorKind, Failure, Outcome};
-use crate::protocol::{
-    Answer, ChangeReport, Envelope, Hosts, NewVolume, Request, Response, ServiceStatus,
-};
+use crate::protocol::{Answer, ChangeReport, Envelope, Request, Response, ServiceStatus};
 use crate::wording::error::{Syntax, explain};
 use crate::wording::response;
 
@@ -101,47 +100,39 @@ impl Service {
     }
 
     fn execute(&self, request: Request) -> Outcome<Response> {
-        let (manager, config) = (&self.manager, self.config_file());
-        let response = match request {
-            Request::AddVolume { volume } => return self.add(*volume),
-            Request::Reload => return self.reload(),
-            Request::RemoveVolume { name, force } => {
-                (manager.remove(&name, force)).map(|(origin, trouble)| Response::Removed {
-                    name,
-                    trouble,
-                    origin,
-                    config,
-                })
-            }
-            Request::ResizeVolume { name, size } => {
-                (manager.resize(&name, size)).map(|size| Response::Resized { name, size })
-            }
-            Request::ClearFailedSync { name } => manager
-                .clear(&name)
-                .map(|trouble| Response::Cleared { name, trouble }),
-        };
-        response.map_err(|error| explain(&error, Syntax::Options))
-    }
-
-    fn add(&self, mut volume: NewVolume) -> Outcome<Response> {
-        if volume.hosts == Hosts::default() {
-            volume.hosts = self.args.volume.hosts.to_hosts()?;
+        if request == Request::Reload {
+            return self.reload();
         }
-        let spec = volume.into_spec()?;
-        let added = self.manager.add(&spec);
-        Ok(Response::Added {
-            volume: Box::new(added.map_err(|error| explain(&error, Syntax::Options))?),
-            listeners: self.manager.listeners(),
-            hosts: (&spec.policy).into(),
+        let handler = Handler {
+            manager: &self.manager,
+            default_hosts: self.args.volume.hosts.to_hosts()?,
             config: self.config_file(),
-        })
+        };
+        handler.execute(request)
     }
 
     fn try_reload(&self) -> Outcome<Response> {
-        if self.args.config.is_none() {
-            let message = "the target has no file to reload; start it with --config, or use `farblock volume`";
-            return Err(Failure::new(message).with_kind(ErrorKind::Config));
-        }
+        let pool = &self.initial.settings.pool;
+        let (mut changes, needs_restart) = match (&self.args.config, pool) {
+            (Some(_), _) => self.reload_config()?,
+            (None, Some(_)) => Default::default(),
+            (None, None) => {
+                let message = "the target has no file to reload; start it with --config, or use `farblock volume`";
+                return Err(Failure::new(message).with_kind(ErrorKind::Config));
+            }
+        };
+        changes.extend(
+            (self.manager.reload_pool()).map_err(|error| explain(&error, Syntax::Options))?,
+        );
+        Ok(Response::Reloaded {
+            config: self.config_file().or(pool.clone()),
+            changes,
+            needs_restart,
+        })
+    }
+
+    /// Returns what has changed, and the keys whose new values need a restart.
+    fn reload_config(&self) -> Outcome<(Vec<Change>, Vec<String>)> {
         let _reloading = self
             .reloading
             .lock()
@@ -157,6 +148,7 @@ impl Service {
             ("cpus", old.cpus != new.cpus),
             ("buffer-memory", old.buffer_memory != new.buffer_memory),
             ("tos", old.tos != new.tos),
+            ("pool", old.pool != new.pool),
             (
                 "wait-for-images",
                 old.wait_for_images != new.wait_for_images,
@@ -164,11 +156,8 @@ impl Service {
             ("metrics", self.initial.metrics != wanted.metrics),
         ];
         let changed = fixed.into_iter().filter(|(_, has_changed)| *has_changed);
-        Ok(Response::Reloaded {
-            config: self.config_file(),
-            changes: changes.map_err(|error| explain(&error, Syntax::Config))?,
-            needs_restart: changed.map(|(key, _)| key.into()).collect(),
-        })
+        let changes = changes.map_err(|error| explain(&error, Syntax::Config))?;
+        Ok((changes, changed.map(|(key, _)| key.into()).collect()))
     }
 
     fn config_file(&self) -> Option<PathBuf> {

@@ -1,7 +1,7 @@
 //! Combines the options of `serve`, its configuration file and the defaults.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{self, PathBuf};
 
 use farblock_target::manager::Finding;
 use farblock_target::{Manager, Settings};
@@ -61,9 +61,11 @@ pub fn load(
         tos: args.tos.or(file.settings.tos),
         wait_for_address: args.wait_for_address || args.config.is_some(),
         wait_for_images: args.wait_for_images || file.settings.wait_for_images,
+        pool: (args.pool.as_ref().map(path::absolute).transpose()?).or(file.settings.pool.clone()),
         state_directory: state_directory(),
     };
-    if args.config.is_none() && args.volumes.is_empty() && args.volume == VolumeOptions::default() {
+    let has_volumes = args.config.is_some() || args.pool.is_some() || !args.volumes.is_empty();
+    if !has_volumes && args.volume == VolumeOptions::default() {
         // There is no volume yet whose policy `check` could use.
         Manager::check_private(&settings).map_err(|error| explain(&error, Syntax::Options))?;
     }

@@ -1,6 +1,7 @@
 //! `farblock status`: what the user's targets and mounts are doing.
 
 mod target;
+mod watch;
 
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -27,31 +28,49 @@ pub struct StatusArgs {
     #[arg(long, value_name = "SOCKET")]
     control: Option<PathBuf>,
 
-    /// Print JSON, with every counter.
+    /// Show the busiest volumes, hosts and mounts, once a second. With --json, all of them, as one line.
     #[arg(long)]
-    json: bool,
+    watch: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct AllStatus {
     targets: Vec<ServiceStatus>,
     mounts: Vec<MountStatus>,
 }
 
 pub fn run(args: StatusArgs) -> Outcome {
-    match (args.directory, args.control, args.json) {
-        (Some(directory), _, true) => output::print_json(&mount::query_directory(&directory)?),
-        (Some(directory), _, false) => {
-            output::print(mount::render(&mount::query_directory(&directory)?))
+    if args.watch {
+        return watch::run(|| args.query());
+    }
+    match (&args.directory, &args.control) {
+        (Some(directory), _) => {
+            let status = mount::query_directory(directory)?;
+            output::report(&status, || mount::render(&status))
         }
-        (None, Some(socket), true) => output::print_json(&query_status(&socket)?),
-        (None, Some(socket), false) => output::print(render_with_rates(&query_status(&socket)?)),
-        (None, None, json) => list(json),
+        (None, Some(socket)) => {
+            let status = query_status(socket)?;
+            output::report(&status, || render_with_rates(&status))
+        }
+        (None, None) => list(),
     }
 }
 
-/// Shows all that answer, and then fails if one did not.
-fn list(json: bool) -> Outcome {
+impl StatusArgs {
+    /// What the arguments select. Of all that run, those that do not answer are left out.
+    fn query(&self) -> Outcome<AllStatus> {
+        let mut status = AllStatus::default();
+        match (&self.directory, &self.control) {
+            (Some(directory), _) => status.mounts.push(mount::query_directory(directory)?),
+            (None, Some(socket)) => status.targets.push(query_status(socket)?),
+            (None, None) => return Ok(query_all().0),
+        }
+        Ok(status)
+    }
+}
+
+/// All that answer, and the failure of one that did not.
+fn query_all() -> (AllStatus, Outcome) {
     let mut outcome = Ok(());
     let all = AllStatus {
         targets: query_each(&manage::target_sockets(), query_status, &mut outcome),
@@ -61,17 +80,23 @@ fn list(json: bool) -> Outcome {
             &mut outcome,
         ),
     };
-    if json {
-        return output::print_json(&all).and(outcome);
-    }
-    let targets = all.targets.iter().map(render_with_rates);
-    let blocks: Vec<_> = targets
-        .chain(all.mounts.iter().map(mount::render))
-        .collect();
-    if blocks.is_empty() {
-        return outcome.and_then(|()| output::print("No target or mount of yours is running."));
-    }
-    output::print(blocks.join("\n\n")).and(outcome)
+    (all, outcome)
+}
+
+/// Shows all that answer, and then fails if one did not.
+fn list() -> Outcome {
+    let (all, outcome) = query_all();
+    let text = || {
+        let targets = all.targets.iter().map(render_with_rates);
+        let blocks: Vec<_> = targets
+            .chain(all.mounts.iter().map(mount::render))
+            .collect();
+        if blocks.is_empty() && outcome.is_ok() {
+            return "No target or mount of yours is running.".into();
+        }
+        blocks.join("\n\n")
+    };
+    output::report(&all, text).and(outcome)
 }
 
 fn query_each<T>(

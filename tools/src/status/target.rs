@@ -31,6 +31,12 @@ pub fn render(now: &ServiceStatus, earlier: &ServiceStatus) -> String {
             .iter()
             .map(|file| ("  config", file.display().to_string())),
     );
+    rows.extend(
+        now.target
+            .pool
+            .iter()
+            .map(|pool| ("  pool", pool.display().to_string())),
+    );
     let listeners = now.target.listeners.iter();
     rows.extend(listeners.map(|listener| ("  listen", wording::volume::listener(listener))));
     rows.extend(
@@ -71,8 +77,15 @@ fn volume(now: &VolumeStatus, before: &VolumeStatus, interval: Duration) -> Vec<
         ("  image", now.path.display().to_string()),
         ("  nqn", now.nqn.to_string()),
         ("  uuid", now.uuid.to_string()),
-        ("  now", rate(&now.work, &before.work, interval)),
+        ("  space", wording::volume::space(now)),
     ]);
+    rows.extend(wording::volume::limits(now.limits).map(|limits| ("  limits", limits)));
+    rows.extend(
+        now.evicted
+            .iter()
+            .map(|host| ("  evicted", host.to_string())),
+    );
+    rows.push(("  now", rate(&now.work, &before.work, interval)));
     rows.extend(output::io_rows(&now.work.counters, &now.work.latency));
     let earlier: BTreeMap<_, _> = before.hosts.iter().map(|it| (it.controller, it)).collect();
     for connected in &now.hosts {
@@ -106,6 +119,8 @@ fn advice(fault: VolumeFault, name: &str) -> String {
         }
         VolumeFault::Replaced => "the image was replaced by another file, so flushes fail; when its hosts have left, reload, \
              or remove the volume and add it again".into(),
+        VolumeFault::Damaged => "its record in the pool cannot be used; the log says why; repair that, then run `farblock reload`".into(),
+        VolumeFault::Full => "its file system is full, so writes that need space fail; free some, or grow it".into(),
         VolumeFault::Missing => "the image cannot be opened yet, and is served once it can; the log says why".into(),
     }
 }
@@ -124,10 +139,7 @@ fn connection(host: &HostStatus) -> String {
 
 fn rate(now: &StatsSnapshot, before: &StatsSnapshot, interval: Duration) -> String {
     let done = now.counters.since(&before.counters);
-    let per_second = |count: u64| {
-        let rate = (u128::from(count) * 1_000_000).checked_div(interval.as_micros());
-        rate.and_then(|rate| rate.try_into().ok()).unwrap_or(0)
-    };
+    let per_second = |count| output::per_second(count, interval);
     format!(
         "{} IOPS, reading {}/s, writing {}/s",
         per_second(done.reads + done.writes),

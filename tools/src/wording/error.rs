@@ -1,8 +1,9 @@
 //! Words the target library's errors, with remedies in the syntax that the user has used.
 
+use farblock_target::backend::is_lack_of_space;
 use farblock_target::manager::OneSidedNeed;
 use farblock_target::server::ServerError;
-use farblock_target::{Error, ImageError, ImageErrorKind};
+use farblock_target::{Error, ImageError, ImageErrorKind, PoolError};
 
 use crate::failure::{ErrorKind, Failure};
 
@@ -52,9 +53,29 @@ pub fn explain(error: &Error, syntax: Syntax) -> Failure {
             )
         }
         (Error::InUse { .. }, _) => format!("{error}; unmount it there, or use --force"),
-        _ => error.to_string(),
+        _ => pool_remedy(error).map_or(error.to_string(), |remedy| format!("{error}; {remedy}")),
     };
     Failure::new(message).with_kind(kind(error))
+}
+
+fn pool_remedy(error: &Error) -> Option<&'static str> {
+    Some(match error {
+        Error::NoPool => "start it with --pool DIR",
+        Error::NotInPool(_) => {
+            "`farblock volume remove` stops serving it, and `add --keep` puts it in the pool"
+        }
+        Error::InPool(_) => "`farblock volume delete` deletes it, and `evict` keeps a host out",
+        Error::Damaged { .. } => "repair or move its directory, then run `farblock reload`",
+        Error::OtherTerms { .. } => "choose another name, or use `farblock volume set` or `resize`",
+        Error::UnknownSnapshot(_) => "`farblock snapshot list` shows those that there are",
+        Error::HasSnapshots(..) => "delete them first, or use `farblock volume delete --snapshots`",
+        Error::MayHaveLostWrites(_) => "check it, then run `farblock volume clear`",
+        Error::LongPause { .. } => {
+            "unmount it first, defragment its image, or give a longer --max-pause"
+        }
+        Error::OpenToAnyHost(_) => "use --allow-any-host=false, or do without those",
+        _ => return None,
+    })
 }
 
 fn explain_image(error: &ImageError, syntax: Syntax) -> String {
@@ -105,25 +126,49 @@ fn one_sided(need: OneSidedNeed, syntax: Syntax) -> &'static str {
 
 fn kind(error: &Error) -> ErrorKind {
     match error {
-        Error::Image(_) | Error::NoImage(_) | Error::ImageGone(_) | Error::OwnerRecord { .. } => {
-            ErrorKind::Image
+        Error::Image(error) if matches!(error.kind, ImageErrorKind::NoSpace(_)) => {
+            ErrorKind::NoSpace
         }
+        Error::Pool(PoolError::Io { cause, .. }) if is_lack_of_space(cause) => ErrorKind::NoSpace,
+        Error::Pool(PoolError::Record { .. }) | Error::Damaged { .. } => ErrorKind::Damaged,
+        Error::Pool(_) => ErrorKind::Pool,
+        Error::NotRecorded(cause) => kind(cause),
+        Error::NoPool | Error::NotInPool(_) | Error::KeptElsewhere(_) => ErrorKind::NotInPool,
+        Error::UnknownSnapshot(_) => ErrorKind::NoSuchSnapshot,
+        Error::HasSnapshots(..) => ErrorKind::HasSnapshots,
+        Error::NoReflinks { .. } => ErrorKind::NoReflinks,
+        Error::LongPause { .. } => ErrorKind::LongPause,
+        Error::Image(_)
+        | Error::NoImage(_)
+        | Error::ImageGone(_)
+        | Error::OwnerRecord { .. }
+        | Error::EvictionRecord { .. }
+        | Error::MayHaveLostWrites(_) => ErrorKind::Image,
         Error::Server(ServerError::Listen { .. }) => ErrorKind::Listen,
-        Error::Server(_) | Error::TooManyVolumes | Error::TooManyListeners => ErrorKind::Limit,
+        Error::Server(_)
+        | Error::TooManyVolumes
+        | Error::TooManySnapshots
+        | Error::TooManyListeners => ErrorKind::Limit,
         Error::OpenListener(_)
         | Error::Unreachable(_)
         | Error::WritableCache(_)
         | Error::InvalidName(_)
         | Error::InvalidNqn { .. }
         | Error::ReservedNqn(_)
+        | Error::Name(_)
+        | Error::OpenToAnyHost(_)
+        | Error::InPool(_)
+        | Error::IsSnapshot(_)
+        | Error::WithinPool(_)
         | Error::OneSided { .. } => ErrorKind::InvalidVolume,
         Error::SameName(_)
         | Error::SameNqn { .. }
         | Error::SameUuid { .. }
         | Error::SameImage { .. }
+        | Error::OtherTerms { .. }
         | Error::SameShortName { .. } => ErrorKind::VolumeExists,
         Error::UnknownVolume { .. } => ErrorKind::NoSuchVolume,
-        Error::InUse { .. } => ErrorKind::VolumeInUse,
+        Error::InUse { .. } | Error::HasHosts { .. } => ErrorKind::VolumeInUse,
         Error::Stalled(_) | Error::Changing(_) | Error::NoAnswer(_) => ErrorKind::Stalled,
         Error::Stopping => ErrorKind::Other,
     }

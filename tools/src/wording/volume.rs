@@ -9,7 +9,7 @@ use farblock_common::units::format_size;
 use farblock_common::url::Url;
 use farblock_target::manager::Finding;
 use farblock_target::{
-    BackendKind, ListenerStatus, OneSided, TargetStatus, VolumeFault, VolumeStatus,
+    BackendKind, ListenerStatus, OneSided, RateLimits, TargetStatus, VolumeFault, VolumeStatus,
 };
 
 use crate::config::Config;
@@ -35,7 +35,13 @@ pub fn announce_all(status: &TargetStatus) -> String {
     if lines.is_empty() {
         let urls: Vec<_> = status.listeners.iter().map(listener).collect();
         lines.push(format!("Listening on {}", urls.join(" and ")));
-        lines.push("There is no volume yet. `farblock volume add PATH` adds one.".into());
+        lines.push(match status.pool {
+            Some(_) => {
+                "There is no volume yet. `farblock volume create NAME --size SIZE` makes one."
+                    .into()
+            }
+            None => "There is no volume yet. `farblock volume add PATH` adds one.".into(),
+        });
     }
     lines.join("\n")
 }
@@ -84,8 +90,10 @@ pub fn listener(ListenerStatus { url, listening }: &ListenerStatus) -> String {
 
 /// A volume's size and nature.
 pub fn summary(volume: &VolumeStatus) -> String {
-    if volume.trouble == Some(VolumeFault::Missing) {
-        return "waiting for the image".into();
+    match volume.trouble {
+        Some(VolumeFault::Missing) => return "waiting for the image".into(),
+        Some(VolumeFault::Damaged) => return "damaged, and admits no host".into(),
+        _ => {}
     }
     let access = match (volume.read_only, volume.shared) {
         (true, _) => "read-only",
@@ -105,6 +113,42 @@ pub fn summary(volume: &VolumeStatus) -> String {
     };
     let (size, block) = (format_size(volume.size), volume.block_size);
     format!("{size} in {block}-byte blocks, {access}, {backend}{volatile}")
+}
+
+/// The space that a volume takes and has left.
+pub fn space(volume: &VolumeStatus) -> String {
+    let free = volume
+        .free
+        .map(|free| format!(", {} free", format_size(free)));
+    format!(
+        "{} allocated{}",
+        format_size(volume.allocated),
+        free.unwrap_or_default()
+    )
+}
+
+/// `None` without limits.
+pub fn limits(limits: RateLimits) -> Option<String> {
+    let iops = limits.max_iops.map(|iops| format!("{iops} IOPS"));
+    let bandwidth = (limits.max_bandwidth).map(|bytes| format!("{}/s", format_size(bytes.get())));
+    iops.into_iter()
+        .chain(bandwidth)
+        .reduce(|iops, bandwidth| format!("{iops}, {bandwidth}"))
+}
+
+/// A volume's condition, in a word.
+pub fn state(volume: &VolumeStatus) -> &'static str {
+    match volume.trouble {
+        Some(VolumeFault::FailedSync) => "FAILED-SYNC",
+        Some(VolumeFault::Truncated) => "TRUNCATED",
+        Some(VolumeFault::Deleted) => "DELETED",
+        Some(VolumeFault::Replaced) => "REPLACED",
+        Some(VolumeFault::Missing) => "MISSING",
+        Some(VolumeFault::Damaged) => "DAMAGED",
+        Some(VolumeFault::Full) => "FULL",
+        None if volume.lingering => "lingering",
+        None => "ok",
+    }
 }
 
 /// No other machine can connect to a wildcard address, but it may know this one's name.
@@ -130,8 +174,10 @@ pub fn allowed_hosts(allowed: &AllowedHosts) -> String {
     let mut hosts: Vec<_> = listed.collect();
     if allowed.any {
         hosts.push("any host".into());
-    } else if hosts.is_empty() {
+    } else if allowed.local_users {
         hosts.push("root and the target's user, on this machine".into());
+    } else if hosts.is_empty() {
+        hosts.push("no host".into());
     }
     hosts.join(", ")
 }
@@ -143,6 +189,13 @@ pub fn check_report(config: &Config, awaited: &[Finding]) -> String {
         rows.push(["listen".into(), url.to_string()]);
     }
     rows.extend(config.metrics.map(|at| ["metrics".into(), at.to_string()]));
+    rows.extend(
+        config
+            .settings
+            .pool
+            .iter()
+            .map(|pool| ["pool".into(), pool.display().to_string()]),
+    );
     for volume in &config.volumes {
         let access = if volume.image.read_only {
             "read-only"

@@ -22,7 +22,8 @@ fn fields_lie_where_the_standard_puts_them() {
         IdentifyController[4096] {
             sn@4, mn@24, fr@64, rab@72, ieee@73, cmic@76, mdts@77, cntlid@78, ver@80, oaes@92,
             ctratt@96, cntrltype@111, crdt@128, oacs@256, acl@258, aerl@259, frmw@260, lpa@261,
-            elpe@262, kas@320, cqt@386, sqes@512, cqes@513, maxcmd@514, nn@516, oncs@520, vwc@525,
+            elpe@262, tnvmcap@280, unvmcap@296,
+            kas@320, cqt@386, sqes@512, cqes@513, maxcmd@514, nn@516, oncs@520, vwc@525,
             awun@526, awupf@528, sgls@536, mnan@540, subnqn@768, ioccsz@1792, iorcsz@1796,
             icdoff@1800, fcatt@1802, msdbd@1803, offer@3072
         }

@@ -1,11 +1,14 @@
 //! What the file backend needs to know of an open file, so that a simulator can replace the file.
 
+use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use farblock_common::helper::Job;
 use farblock_common::platform::{Fd, Issue};
+use farblock_common::sparse::ExtentMap;
 
-use crate::backend::{BackendInfo, Geometry};
+use crate::backend::{BackendInfo, Geometry, Space};
 use crate::status::VolumeFault;
 
 /// The most bytes of a file in memory that one `fallocate` covers. The call holds the inode lock,
@@ -37,6 +40,15 @@ pub trait BackingFile: Send + Sync {
     /// For a file in memory, where the first data at or after `offset` is. `None` if only a hole
     /// follows.
     fn next_data(&self, offset: u64) -> Option<u64>;
+
+    /// See [`BlockIo::Map`](crate::backend::BlockIo::Map). This may block.
+    fn extents(&self, range: Range<u64>, limit: usize) -> io::Result<ExtentMap>;
+
+    /// See [`Backend::space`](crate::backend::Backend::space).
+    fn space(&self) -> Space;
+
+    /// Records that an operation has failed for lack of space.
+    fn record_no_space(&self);
 
     /// Runs a job on a thread that may block.
     fn spawn(&self, job: Arc<dyn Job>);

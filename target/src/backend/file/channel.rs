@@ -8,9 +8,12 @@ use std::task::Waker;
 use farblock_common::platform::Op;
 use farblock_common::slab::{Key, Slab};
 
+use super::extents::ExtentSearch;
 use super::operation::{Operation, Progress};
 use super::{FileBackend, mmap, sync, uring};
-use crate::backend::{BackendChannel, BlockCompletion, BlockIo, Geometry, IoContext};
+use crate::backend::{
+    BackendChannel, BlockCompletion, BlockIo, Geometry, IoContext, is_lack_of_space,
+};
 use crate::status::VolumeFault;
 
 pub(super) struct FileChannel {
@@ -45,6 +48,11 @@ impl FileChannel {
     fn advance(&mut self, cx: &mut IoContext<'_>, mut operation: Operation) -> bool {
         match self.step(cx, &mut operation) {
             Ok(Progress::Done) => self.complete(&operation, self.check()),
+            Ok(Progress::Mapped(map)) => self.completions.push_back(BlockCompletion {
+                tag: operation.tag,
+                result: Ok(()),
+                extents: Some(map),
+            }),
             Ok(Progress::Submit(op)) => cx.push(self.in_ring.insert(operation).into(), op),
             Ok(Progress::Yielded) => self.paused.push_back(operation),
             Ok(Progress::Blocked) => {
@@ -61,6 +69,19 @@ impl FileChannel {
         match &mut operation.io {
             _ if self.cancelled => Err(ErrorKind::Interrupted.into()),
             BlockIo::Flush => sync::step(backend, geometry, operation, &self.waker),
+            BlockIo::Map { range, limit } => {
+                let start = || {
+                    ExtentSearch::start(
+                        &backend.mapper,
+                        &backend.file,
+                        range.clone(),
+                        *limit,
+                        &self.waker,
+                    )
+                };
+                let found = operation.search.get_or_insert_with(start).take();
+                found.map_or(Ok(Progress::Blocked), |map| map.map(Progress::Mapped))
+            }
             io if geometry.mapping.is_some() => {
                 Ok(mmap::step(geometry, io, &mut self.zero_budget, cx.stats))
             }
@@ -69,8 +90,15 @@ impl FileChannel {
     }
 
     fn complete(&mut self, operation: &Operation, result: io::Result<()>) {
-        let tag = operation.tag;
-        self.completions.push_back(BlockCompletion { tag, result });
+        if result.as_ref().is_err_and(is_lack_of_space) {
+            self.backend.file.record_no_space();
+        }
+        let (tag, extents) = (operation.tag, None);
+        self.completions.push_back(BlockCompletion {
+            tag,
+            result,
+            extents,
+        });
     }
 }
 

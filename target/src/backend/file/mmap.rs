@@ -37,7 +37,7 @@ pub(super) fn step(
                 return Progress::Yielded;
             }
         }
-        BlockIo::Flush => unreachable!("a flush does not use the mapping"),
+        BlockIo::Flush | BlockIo::Map { .. } => unreachable!("{io:?} does not use the mapping"),
     }
     Progress::Done
 }

@@ -2,6 +2,7 @@
 
 mod backing;
 mod channel;
+mod extents;
 mod faults;
 mod mmap;
 mod operation;
@@ -11,6 +12,7 @@ mod uring;
 use std::sync::Arc;
 use std::task::Waker;
 
+use farblock_common::helper::Helper;
 pub use farblock_common::helper::Job;
 use farblock_common::platform::{Fd, Issue};
 
@@ -19,7 +21,7 @@ pub(crate) use self::backing::MAX_MEMORY_FALLOCATE;
 use self::channel::FileChannel;
 use self::faults::Faults;
 use self::sync::SyncSerializer;
-use super::{Backend, BackendChannel, BackendInfo, Geometry};
+use super::{Backend, BackendChannel, BackendInfo, Geometry, Space};
 use crate::status::VolumeFault;
 
 /// A [`Backend`] over one open file or block device.
@@ -30,6 +32,8 @@ pub struct FileBackend {
     info: BackendInfo,
     syncs: SyncSerializer,
     faults: Faults,
+    /// Searches for extents. The file's own helper must stay free to end syncs.
+    mapper: Helper,
 }
 
 impl FileBackend {
@@ -43,6 +47,7 @@ impl FileBackend {
             info,
             file,
             syncs: SyncSerializer::default(),
+            mapper: Helper::default(),
         })
     }
 
@@ -78,6 +83,10 @@ impl Backend for FileBackend {
     fn fault(&self) -> Option<VolumeFault> {
         let failed_sync = || (self.file.has_failed_sync()).then_some(VolumeFault::FailedSync);
         self.faults.first().or_else(failed_sync)
+    }
+
+    fn space(&self) -> Space {
+        self.file.space()
     }
 
     fn open_channel(self: Arc<Self>, geometry: Geometry, waker: Waker) -> Box<dyn BackendChannel> {

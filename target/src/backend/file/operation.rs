@@ -1,8 +1,12 @@
 //! An operation that the file backend has started and not completed.
 
+use std::sync::Arc;
+
 use farblock_common::platform::Op;
 use farblock_common::slab::Key;
+use farblock_common::sparse::ExtentMap;
 
+use super::extents::ExtentSearch;
 use crate::backend::BlockIo;
 
 pub(super) struct Operation {
@@ -17,6 +21,8 @@ pub(super) struct Operation {
     pub(super) needed_sync: Option<u64>,
     /// For a flush, the number of the `fdatasync` whose end will wake the thread.
     pub(super) awaited_sync: Option<u64>,
+    /// For a map, the search that runs on another thread.
+    pub(super) search: Option<Arc<ExtentSearch>>,
 }
 
 impl Operation {
@@ -28,6 +34,7 @@ impl Operation {
             fallocate_end: 0,
             needed_sync: None,
             awaited_sync: None,
+            search: None,
         }
     }
 }
@@ -35,6 +42,7 @@ impl Operation {
 /// What an operation needs next.
 pub(super) enum Progress {
     Done,
+    Mapped(ExtentMap),
     /// This system call, through the ring.
     Submit(Op<'static>),
     /// Another step in the next iteration of the event loop.

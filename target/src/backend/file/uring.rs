@@ -84,7 +84,9 @@ pub(super) fn completed(
         (_, Ok(0)) => return Err(ErrorKind::WriteZero.into()),
         (BlockIo::Write { offset, from }, Ok(bytes)) => consume(offset, from, bytes),
         (BlockIo::Zero { range, .. }, Ok(bytes)) => range.start += bytes as u64,
-        (BlockIo::Flush, _) => unreachable!("a flush is not a transfer"),
+        (io @ (BlockIo::Flush | BlockIo::Map { .. }), _) => {
+            unreachable!("{io:?} is not a transfer")
+        }
     }
     Ok(())
 }

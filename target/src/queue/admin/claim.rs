@@ -20,6 +20,7 @@ pub(super) fn start(cx: &Context, state: &QueueState, resume: Option<u32>) -> Re
         let claimed = registry.claim(state.controller, resume, cx.now());
         claimed.map_err(|error| {
             warn!("{}: refused: {error}", state.identity);
+            registry.count_login(Some(&state.identity.subsystem), |it| it.refused += 1);
             match error {
                 ClaimError::Displaced => Status::RESERVATION_CONFLICT.permanent(),
                 ClaimError::InUse(_) => Status::RESERVATION_CONFLICT,

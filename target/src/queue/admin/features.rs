@@ -88,7 +88,9 @@ pub(super) fn offered_extensions(state: &QueueState, caps: &TransportCaps) -> Ex
     let Some(subsystem) = &state.subsystem else {
         return Extensions::empty();
     };
-    let (one_sided, is_writable) = (subsystem.one_sided, !state.gate.read_only);
+    // One-sided access would escape a rate limit.
+    let one_sided = (subsystem.one_sided).filter(|_| subsystem.namespace.throttle().is_none());
+    let is_writable = !state.gate.read_only;
     let mut useful = Extensions::IMMEDIATE | Extensions::CHECKSUMS | Extensions::BUNDLES;
     // With a mapping, a write slot would only add a copy.
     let is_mapped = subsystem.namespace.state().geometry.mapping.is_some();
@@ -96,7 +98,10 @@ pub(super) fn offered_extensions(state: &QueueState, caps: &TransportCaps) -> Ex
     useful.set(Extensions::ONE_SIDED_READ, one_sided.is_some());
     let has_atomics = one_sided == Some(OneSided::Atomic);
     useful.set(Extensions::ATOMICS, is_writable && has_atomics);
-    let everywhere =
-        Extensions::FENCE | Extensions::CACHE_EPOCH | Extensions::OWNERSHIP | Extensions::READ_ONLY;
+    let everywhere = Extensions::FENCE
+        | Extensions::CACHE_EPOCH
+        | Extensions::OWNERSHIP
+        | Extensions::READ_ONLY
+        | Extensions::ALLOCATION;
     caps.extensions & useful | everywhere
 }

@@ -47,10 +47,9 @@ pub(super) fn execute(
         }
         Cns::NAMESPACE => describe_namespace(cx, namespace, state).as_bytes().into(),
         Cns::DESCRIPTORS => {
-            let uuid = namespace.info.uuid;
             let descriptors = NamespaceDescriptors {
-                uuid: Some(uuid),
-                nguid: Some(uuid.into_bytes()),
+                uuid: Some(namespace.info.uuid),
+                nguid: Some(namespace.info.nguid.into_bytes()),
                 ..NamespaceDescriptors::default()
             };
             descriptors.encode()
@@ -92,6 +91,10 @@ fn describe_controller(
         id.sn = Text::spaced(&info.uuid.simple().to_string());
         id.cntrltype = ControllerType::IO;
         id.cmic = MultipathFlags::PORTS | MultipathFlags::CONTROLLERS;
+        let space = subsystem.namespace.backend.space();
+        let free = u128::from(space.free.unwrap_or(0));
+        id.tnvmcap.set(u128::from(space.allocated) + free);
+        id.unvmcap.set(free);
         id.frmw = FIRMWARE_SLOTS;
         id.lpa |= LogAttributes::SMART_PER_NAMESPACE | LogAttributes::EFFECTS;
         id.nn.set(subsystem.namespace.id.0);
@@ -117,9 +120,13 @@ fn describe_namespace(
     let page = u16::try_from(PAGE_SIZE >> info.block_size.shift()).unwrap_or(1);
     let page = page.saturating_sub(1).into();
     (id.npwg, id.npwa, id.npdg, id.npda, id.nows) = (page, page, page, page, page);
+    let space = namespace.backend.space();
+    id.nuse
+        .set(blocks.min(space.allocated >> info.block_size.shift()));
     id.nsfeat = NamespaceFeatures::PREFERRED_SIZES;
+    (id.nsfeat).set(NamespaceFeatures::THIN, space.free.is_some());
     id.nmic = NamespaceSharing::SHARED;
-    id.nguid = info.uuid.into_bytes();
+    id.nguid = info.nguid.into_bytes();
     id.dlfeat = Deallocation::READS_ZEROS;
     id.dlfeat.set(Deallocation::BY_WRITE_ZEROES, info.discards);
     id.nsattr.set(NamespaceAttributes::READ_ONLY, read_only);

@@ -8,7 +8,7 @@ mod identify;
 mod logs;
 pub(super) mod properties;
 
-use farblock_common::wire::extensions::Claimed;
+use farblock_common::wire::extensions::{Claimed, Extensions};
 use farblock_common::wire::{AdminCommand, FeatureSelect, Status};
 use tracing::debug;
 
@@ -35,7 +35,7 @@ pub(super) fn execute(
     let dword = |value: u32| Outcome::Result(value.into());
     match command {
         // Every admin command restarts the timer when it arrives.
-        AdminCommand::KeepAlive => Ok(Outcome::SUCCESS),
+        AdminCommand::KeepAlive => Ok(Outcome::Result(allocated(cx, state).unwrap_or(0))),
         AdminCommand::Identify {
             cns,
             namespace,
@@ -94,6 +94,13 @@ pub(super) fn poll(
         }),
         _ => poll_event(cx, state),
     }
+}
+
+/// The volume's allocated bytes, if the host has asked to be told of them.
+fn allocated(cx: &Context, state: &QueueState) -> Option<u64> {
+    let backend = &state.subsystem.as_ref()?.namespace.backend;
+    let extensions = state.with_controller(cx, |controller| controller.extensions);
+    (extensions.contains(Extensions::ALLOCATION)).then(|| backend.space().allocated)
 }
 
 fn poll_event(cx: &Context, state: &QueueState) -> Option<u64> {

@@ -1,0 +1,122 @@
+//! Starts to serve the volumes that the pool records. No volume's trouble affects another.
+
+use std::sync::Arc;
+use std::thread;
+
+use farblock_common::mutex::lock;
+use tracing::{error, warn};
+
+use crate::limits;
+use crate::manager::error::Error;
+use crate::manager::volume::{Origin, Volume};
+use crate::manager::{Change, Manager, parallel, validate};
+use crate::name::Name;
+use crate::pool::Pool;
+use crate::spec::{ImageSpec, VolumeSpec};
+
+impl Manager {
+    /// Serves every volume of the pool, if there is one. A volume whose disk does not answer follows
+    /// when it has.
+    pub(in crate::manager) fn load_pool(self: &Arc<Self>) -> Result<(), Error> {
+        let Some(pool) = &self.pool else {
+            return Ok(());
+        };
+        let task = |name: Name| {
+            let manager = Arc::clone(self);
+            move || {
+                manager
+                    .pool
+                    .iter()
+                    .for_each(|pool| manager.load(pool, &name))
+            }
+        };
+        parallel::run_all(
+            pool.volumes()?.into_iter().map(task).collect(),
+            limits::IMAGE_ANSWER,
+        );
+        let manager = Arc::clone(self);
+        let clean = move || manager.pool.iter().for_each(Pool::remove_leftovers);
+        if let Err(error) = thread::Builder::new()
+            .name("farblock-helper".into())
+            .spawn(clean)
+        {
+            warn!("cannot look for unfinished work in the pool: {error}");
+        }
+        Ok(())
+    }
+
+    /// Takes in what has changed in the pool behind the target's back: a volume that was brought in,
+    /// a record that was repaired, or an image that was replaced.
+    pub fn reload_pool(&self) -> Result<Vec<Change>, Error> {
+        let Some(pool) = &self.pool else {
+            return Ok(Vec::new());
+        };
+        let (recorded, mut changes) = (pool.volumes()?, Vec::new());
+        let is_stale =
+            |it: &&Volume| it.origin == Origin::Pool && (it.damage.is_some() || it.is_replaced());
+        let stale: Vec<_> = (lock(&self.catalog).volumes().filter(is_stale))
+            .map(|it| it.spec.name.clone())
+            .collect();
+        for name in stale {
+            let _guards = (self.operations.lock(&name), self.records.lock(&name));
+            match self.detach(&name, false) {
+                Ok(volume) => drop(
+                    self.close(volume, limits::SHUTDOWN)
+                        .inspect_err(|error| error!("{error}")),
+                ),
+                Err(_) => changes.push(Change::KeptForHosts(name)),
+            }
+        }
+        for name in recorded {
+            let is_served = || lock(&self.catalog).get(name.as_str()).is_some();
+            if !is_served() {
+                let _guards = (
+                    self.operations.lock(name.as_str()),
+                    self.records.lock(name.as_str()),
+                );
+                if !is_served() && pool.volume_directory(&name).exists() {
+                    self.load(pool, &name);
+                    changes.extend(lock(&self.catalog).get(name.as_str()).map(Change::addition));
+                }
+            }
+        }
+        Ok(changes)
+    }
+
+    /// Serves a volume, or lists it as waiting for its image or as damaged.
+    pub(super) fn load(&self, pool: &Pool, name: &Name) {
+        let spec = pool
+            .read_volume(name)
+            .map(|it| it.to_spec(pool.volume_directory(name)));
+        match spec
+            .map_err(Error::from)
+            .and_then(|spec| self.await_image(&spec, Origin::Pool))
+        {
+            Ok(waiting) => {
+                if let Err(error) = self.try_first_open(&waiting) {
+                    waiting.watch.report(name.as_str(), &error);
+                }
+            }
+            Err(cause) => {
+                error!("the pool's volume {name} is not served: {cause}");
+                // That fails only if the name is taken, as the line above then says.
+                let _ = self.add_damaged(pool, name, &cause);
+            }
+        }
+    }
+
+    fn add_damaged(&self, pool: &Pool, name: &Name, cause: &Error) -> Result<Volume, Error> {
+        let spec = VolumeSpec {
+            name: name.to_string(),
+            image: ImageSpec {
+                path: pool.image(name),
+                ..ImageSpec::default()
+            },
+            ..VolumeSpec::default()
+        };
+        let (nqn, mut catalog) = (validate::nqn(&spec)?, lock(&self.catalog));
+        catalog.reserve(name.as_str(), &nqn)?;
+        let attached = self.attach(&mut catalog, Volume::damaged(spec, nqn, cause));
+        attached.inspect_err(|_| catalog.release(name.as_str()))
+    }
+}

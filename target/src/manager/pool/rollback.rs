@@ -1,0 +1,64 @@
+//! Gives a volume the contents of one of its snapshots.
+
+use std::fs;
+
+use farblock_common::mutex::lock;
+use tracing::info;
+use uuid::Uuid;
+
+use super::create::stage_copy;
+use crate::limits;
+use crate::manager::Manager;
+use crate::manager::error::Error;
+use crate::name::{Name, SnapshotName};
+use crate::owner::OwnerFile;
+use crate::pool::{Pool, Staged};
+use crate::spec::Nguid;
+
+impl Manager {
+    /// Rolls back a volume that has no host. It keeps its NQN, its UUID and all its snapshots.
+    pub fn roll_back(&self, snapshot: &SnapshotName) -> Result<(), Error> {
+        let pool = self.pool()?;
+        let (_operation, volume) = self.lock_volume(&self.operations, snapshot.volume.as_str())?;
+        let (name, subsystem) = (volume.pool_name()?, volume.subsystem.clone());
+        drop(volume);
+        if pool.read_volume(&name)?.image.is_some() {
+            return Err(Error::KeptElsewhere(name));
+        }
+        let suspension = self
+            .server
+            .suspend(&subsystem)
+            .map_err(|hosts| Error::HasHosts {
+                name: name.to_string(),
+                hosts,
+            })?;
+        let staged = pool.stage_volume()?;
+        stage_copy(pool, snapshot, &staged)?;
+        let _record = self.records.lock(name.as_str());
+        let replaced = match self.close(self.detach(name.as_str(), true)?, limits::SHUTDOWN) {
+            // A failed sync does not matter to data that is being replaced.
+            Ok(_) | Err(Error::Image(_)) => replace_contents(pool, &name, &staged),
+            Err(error) => Err(error),
+        };
+        drop(suspension);
+        // This closes the old image, unless a queue has not drained.
+        drop(subsystem);
+        self.load(pool, &name);
+        let mut catalog = lock(&self.catalog);
+        if let Some(spec) = catalog.get(name.as_str()).map(|it| it.spec.clone()) {
+            self.apply(&mut catalog, name.as_str(), &spec.policy, spec.limits);
+        }
+        replaced.inspect(|()| info!("{name}: rolled back to {snapshot}"))
+    }
+}
+
+/// The NGUID changes first. A kill between the two steps then leaves the old contents, and never the
+/// new ones under the old NGUID, on which a mount would resume.
+fn replace_contents(pool: &Pool, name: &Name, staged: &Staged) -> Result<(), Error> {
+    let mut record = pool.read_volume(name)?;
+    record.nguid = Nguid::Given(Uuid::new_v4());
+    pool.write_volume(&record)?;
+    // No earlier owner can come back, so none needs the volume kept for it.
+    let _ = fs::remove_file(OwnerFile::path(&pool.volume_directory(name), record.uuid));
+    Ok(pool.replace_image(staged, name)?)
+}

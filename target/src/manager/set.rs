@@ -1,0 +1,107 @@
+//! Changes the hosts and the rate limits of a volume that is being served.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use farblock_common::mutex::lock;
+
+use super::Manager;
+use super::catalog::Catalog;
+use super::error::Error;
+use super::evictions::EvictionFile;
+use super::update::Update;
+use super::validate::check_policy;
+use super::volume::{Origin, Volume};
+use crate::limits;
+use crate::namespace::Throttle;
+use crate::spec::{Policy, RateLimits};
+
+impl Manager {
+    /// Changes a volume and its open snapshots. Returns once the hosts that have lost a right can no
+    /// longer use it.
+    ///
+    /// The pool records all of the change. For any other volume, only evictions outlast the target.
+    pub fn set(&self, name: &str, update: &Update) -> Result<(), Error> {
+        let (guard, volume) = self.lock_volume(&self.records, name)?;
+        let stored = match volume.origin {
+            Origin::Pool => self.set_in_pool(&volume, update),
+            Origin::Snapshot => Err(Error::IsSnapshot(volume.spec.name.clone())),
+            Origin::Configuration | Origin::Request => self.set_outside_pool(&volume, update),
+        };
+        let family = lock(&self.catalog).family(&volume.spec.name);
+        drop(guard);
+        let (stored, name) = (stored?, volume.spec.name.clone());
+        let is_drained = |it: &Volume| self.server.drain_ended(&it.subsystem, limits::SHUTDOWN);
+        if !family.iter().all(is_drained) {
+            return Err(Error::Stalled(name));
+        }
+        stored.map_err(|cause| Error::NotRecorded(Box::new(cause)))
+    }
+
+    /// The inner error is that of a change which has been made, and could not be stored.
+    fn set_in_pool(&self, volume: &Volume, update: &Update) -> Result<Result<(), Error>, Error> {
+        let (pool, name) = (self.pool()?, volume.pool_name()?);
+        let mut record = pool.read_volume(&name)?;
+        let mut policy = record.policy();
+        // An eviction that could not be stored must not be undone.
+        policy.evicted.clone_from(&volume.spec.policy.evicted);
+        update.apply(&mut policy, &mut record.limits);
+        check_policy(name.as_str(), &policy)?;
+        record.set_policy(policy.clone());
+        let stored = pool.write_volume(&record).map_err(Error::from);
+        // The host to evict may be the one that has filled the pool.
+        if update.evict.is_empty() && stored.is_err() {
+            return stored.map(Ok);
+        }
+        self.apply(
+            &mut lock(&self.catalog),
+            name.as_str(),
+            &policy,
+            record.limits,
+        );
+        Ok(stored)
+    }
+
+    fn set_outside_pool(
+        &self,
+        volume: &Volume,
+        update: &Update,
+    ) -> Result<Result<(), Error>, Error> {
+        let name = &volume.spec.name;
+        let uuid = volume.uuid().ok_or_else(|| Error::NoImage(name.clone()))?;
+        // Under one lock, because a reload changes the same policy.
+        let mut catalog = lock(&self.catalog);
+        let before = Arc::clone(&catalog.find(name)?.spec);
+        let (mut policy, mut limits) = (before.policy.clone(), before.limits);
+        update.apply(&mut policy, &mut limits);
+        check_policy(name, &policy)?;
+        self.apply(&mut catalog, name, &policy, limits);
+        drop(catalog);
+        if policy.evicted == before.policy.evicted && update.evict.is_empty() {
+            return Ok(Ok(()));
+        }
+        Ok(EvictionFile::of(&self.settings.state_directory, name, uuid).write(policy.evicted))
+    }
+
+    /// Gives a volume and its open snapshots a policy, and rate limits that they share.
+    pub(super) fn apply(
+        &self,
+        catalog: &mut Catalog,
+        name: &str,
+        policy: &Policy,
+        limits: RateLimits,
+    ) {
+        let current = catalog
+            .get(name)
+            .and_then(|it| it.subsystem.namespace.throttle());
+        let throttle = (current.filter(|it| it.limits == limits))
+            .or_else(|| Throttle::new(limits, Instant::now()));
+        for volume in catalog.family_mut(name) {
+            let spec = Arc::make_mut(&mut volume.spec);
+            (spec.policy, spec.limits) = (policy.clone(), limits);
+            self.server.configure(&volume.subsystem, policy);
+            self.server
+                .set_throttle(&volume.subsystem, throttle.clone());
+        }
+    }
+}

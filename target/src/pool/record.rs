@@ -1,0 +1,173 @@
+//! What the pool stores of a volume and of a snapshot, beside their images.
+//!
+//! A field whose absence would admit more hosts, or lose data, needs a new format.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use farblock_common::auth::{Secret, SecretError};
+use farblock_common::nqn::Nqn;
+use farblock_common::wire::BlockSize;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::name::{Name, SnapshotName};
+use crate::spec::{
+    BackendKind, HostRule, ImageSpec, Nguid, OneSided, Policy, RateLimits, VolumeSpec,
+};
+
+/// `volume.json`. [`VolumeSpec`] and its parts explain the fields.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct VolumeRecord {
+    pub(crate) name: Name,
+    pub(crate) nqn: Nqn,
+    pub(crate) uuid: Uuid,
+    pub(crate) nguid: Nguid,
+    /// The image, if that is kept outside the pool.
+    pub(crate) image: Option<PathBuf>,
+    /// The snapshot that the volume was cloned from. The volume does not depend on it.
+    pub(crate) source: Option<SnapshotName>,
+    pub(crate) block_size: BlockSize,
+    read_only: bool,
+    preallocate: bool,
+    cache: bool,
+    backend: Option<BackendKind>,
+    one_sided: Option<OneSided>,
+    #[serde(flatten)]
+    pub(crate) limits: RateLimits,
+    shared: bool,
+    any_host: bool,
+    listed_only: bool,
+    hosts: Vec<HostRecord>,
+    evicted: BTreeSet<Nqn>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct HostRecord {
+    nqn: Nqn,
+    read_only: bool,
+    secret: Option<StoredSecret>,
+    controller_secret: Option<StoredSecret>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+struct StoredSecret(Secret);
+
+/// `snapshot.json`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SnapshotRecord {
+    pub(crate) uuid: Uuid,
+    pub(crate) size: u64,
+    /// In UTC, as RFC 3339 writes it, to the microsecond.
+    pub(crate) created: String,
+}
+
+impl SnapshotRecord {
+    pub(super) const FORMAT: u32 = 1;
+}
+
+impl VolumeRecord {
+    pub(super) const FORMAT: u32 = 1;
+
+    /// The record of a volume with its image in the pool.
+    pub(crate) fn new(
+        name: Name,
+        nqn: Nqn,
+        uuid: Uuid,
+        block_size: BlockSize,
+        spec: &VolumeSpec,
+    ) -> Self {
+        let mut record = Self {
+            name,
+            nqn,
+            uuid,
+            nguid: Nguid::Uuid,
+            image: None,
+            source: None,
+            block_size,
+            read_only: spec.image.read_only,
+            preallocate: spec.image.preallocate,
+            cache: spec.image.cache,
+            backend: spec.image.backend,
+            one_sided: spec.one_sided,
+            limits: spec.limits,
+            shared: false,
+            any_host: false,
+            listed_only: false,
+            hosts: Vec::new(),
+            evicted: BTreeSet::new(),
+        };
+        record.set_policy(spec.policy.clone());
+        record
+    }
+
+    pub(crate) fn policy(&self) -> Policy {
+        let rule = |host: HostRecord| HostRule {
+            nqn: host.nqn,
+            read_only: host.read_only,
+            secret: host.secret.map(|it| it.0),
+            controller_secret: host.controller_secret.map(|it| it.0),
+        };
+        Policy {
+            shared: self.shared,
+            any_host: self.any_host,
+            listed_only: self.listed_only,
+            hosts: self.hosts.iter().cloned().map(rule).collect(),
+            evicted: self.evicted.clone(),
+        }
+    }
+
+    pub(crate) fn set_policy(&mut self, policy: Policy) {
+        let host = |rule: HostRule| HostRecord {
+            nqn: rule.nqn,
+            read_only: rule.read_only,
+            secret: rule.secret.map(StoredSecret),
+            controller_secret: rule.controller_secret.map(StoredSecret),
+        };
+        (self.shared, self.any_host) = (policy.shared, policy.any_host);
+        (self.listed_only, self.evicted) = (policy.listed_only, policy.evicted);
+        self.hosts = policy.hosts.into_iter().map(host).collect();
+    }
+
+    /// The volume to serve, given its directory.
+    pub(crate) fn to_spec(&self, directory: PathBuf) -> VolumeSpec {
+        VolumeSpec {
+            name: self.name.to_string(),
+            nqn: Some(self.nqn.clone()),
+            image: ImageSpec {
+                path: self
+                    .image
+                    .clone()
+                    .unwrap_or_else(|| directory.join(super::IMAGE)),
+                size: None,
+                preallocate: self.preallocate,
+                read_only: self.read_only,
+                cache: self.cache,
+                backend: self.backend,
+                block_size: Some(self.block_size),
+                uuid: Some(self.uuid),
+                nguid: self.nguid,
+            },
+            policy: self.policy(),
+            one_sided: self.one_sided,
+            limits: self.limits,
+            // An image that is kept elsewhere may have had owners before it joined the pool.
+            owner_directory: self.image.is_none().then_some(directory),
+        }
+    }
+}
+
+impl TryFrom<String> for StoredSecret {
+    type Error = SecretError;
+
+    fn try_from(text: String) -> Result<Self, SecretError> {
+        text.parse().map(Self)
+    }
+}
+
+impl From<StoredSecret> for String {
+    fn from(stored: StoredSecret) -> Self {
+        stored.0.reveal().to_string()
+    }
+}

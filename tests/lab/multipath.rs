@@ -1,0 +1,1 @@
+//! A mount with several paths to its volume.
