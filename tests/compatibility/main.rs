@@ -12,5 +12,6 @@ mod json;
 mod library;
 mod metrics;
 mod owner_record;
+mod pool_records;
 mod stored_data;
 mod truncation_record;

@@ -20,5 +20,6 @@ mod multipath;
 mod nvmet;
 mod one_sided;
 mod operations;
+mod pool;
 mod rkeys;
 mod verbs;

@@ -140,7 +140,8 @@ mod long {
              cat /mnt/files/greeting
              systemctl stop mnt-data.mount
              ! grep -E '/mnt/(data|files)' /proc/mounts
-             e2fsck -fn /srv/farblock/data.img >&2; dumpe2fs -h /srv/farblock/data.img",
+             e2fsck -fn /srv/farblock/pool/data/image.raw >&2
+             dumpe2fs -h /srv/farblock/pool/data/image.raw",
         );
         assert!(
             output.starts_with("hello") && !output.contains("needs_recovery"),

@@ -26,11 +26,16 @@ fn a_change_is_answered_with_data() {
     );
     let added = &reply["ok"]["added"];
     assert_eq!(added["volume"]["size"], 4096, "{reply}");
-    assert_eq!(added["hosts"], json!({"any": false, "listed": []}));
+    assert_eq!(
+        added["hosts"],
+        json!({"any": false, "local_users": true, "listed": []})
+    );
 
     let resize = json!({"v2": {"command": "resize_volume", "name": "new", "size": 8192}});
-    let resized = json!({"ok": {"resized": {"name": "new", "size": 8192}}});
-    assert_eq!(ask(&target, &resize), resized);
+    assert_eq!(
+        ask(&target, &resize)["ok"]["resized"]["volume"]["size"],
+        8192
+    );
     let remove = json!({"v2": {"command": "remove_volume", "name": "new", "force": false}});
     assert_eq!(ask(&target, &remove)["ok"]["removed"]["origin"], "request");
 }

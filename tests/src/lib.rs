@@ -47,7 +47,7 @@ pub use raw_host::{RawHost, RawQueue};
 pub use raw_rdma_host::RawRdmaHost;
 pub use report::Counters;
 pub use sandbox::{NOBODY, Sandbox, binary};
-pub use storage::{FileSystem, LoopDevice, assert_same, noise, read_at};
+pub use storage::{FileSystem, FrozenFileSystem, LoopDevice, assert_same, noise, read_at};
 pub use target::Target;
 pub use transport::{Transport, address_of, in_lab, lab_source};
 pub use wait::{timeout, wait_for, wait_until, within};

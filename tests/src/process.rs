@@ -143,9 +143,13 @@ impl Process {
         if self.child.try_wait().unwrap().is_none() {
             let exit = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty()).unwrap();
             let limit = Timespec::try_from(limit).unwrap();
-            retry_on_intr(|| poll(&mut [PollFd::new(&exit, PollFlags::IN)], Some(&limit))).unwrap();
+            let wait = || poll(&mut [PollFd::new(&exit, PollFlags::IN)], Some(&limit));
+            if retry_on_intr(wait).unwrap() == 0 {
+                return None;
+            }
         }
-        let status = self.child.try_wait().unwrap()?;
+        // A tracer learns of the exit before the parent does, so this may still wait.
+        let status = self.child.wait().unwrap();
         Some(CommandOutput {
             script: self.script.clone(),
             code: status.code(),
@@ -221,6 +225,15 @@ impl CommandOutput {
                 .any(|word| line.contains(word));
             self.check(said, &format!("should mention {word:?}"));
         }
+    }
+
+    /// Asserts that a command with `--json` was refused with this kind of error.
+    #[track_caller]
+    pub fn failed_with(&self, kind: &str) {
+        let printed: serde_json::Value = serde_json::from_str(&self.stdout).unwrap_or_default();
+        let error = &printed["error"];
+        self.check(error["kind"] == kind, &format!("should fail with {kind}"));
+        self.refused(&[error["message"].as_str().unwrap()]);
     }
 
     #[track_caller]

@@ -183,6 +183,14 @@ impl Sandbox {
         self.with_own_mounts("true")
     }
 
+    /// The same folder, on a machine with this name.
+    pub fn with_host_name(&self, name: &str) -> Self {
+        let mut view = self.with_prefix("unshare --uts sh -c");
+        view.prefix
+            .extend([format!("hostname {name} && exec \"$@\""), "sh".into()]);
+        view
+    }
+
     /// The same folder, where each command is the first process of a PID namespace.
     pub fn in_pid_namespace(&self) -> Self {
         self.with_prefix("unshare --pid --kill-child")

@@ -18,7 +18,24 @@ pub struct LoopDevice {
     path: String,
 }
 
+/// A file system that blocks every write until this is dropped.
+#[must_use = "dropping it thaws the file system"]
+pub struct FrozenFileSystem<'a>(&'a Sandbox, &'a str);
+
+impl Drop for FrozenFileSystem<'_> {
+    fn drop(&mut self) {
+        self.0.clean_up(&format!("fsfreeze --unfreeze {}", self.1));
+    }
+}
+
 impl Sandbox {
+    /// Freezes the file system that is mounted on a folder.
+    #[track_caller]
+    pub fn freeze_file_system<'a>(&'a self, dir: &'a str) -> FrozenFileSystem<'a> {
+        self.sh(&format!("fsfreeze --freeze {dir}"));
+        FrozenFileSystem(self, dir)
+    }
+
     /// Mounts a tmpfs of `size`, such as `64M`, on a new folder.
     #[track_caller]
     pub fn tmpfs(&self, dir: &str, size: &str) -> FileSystem {
@@ -28,11 +45,18 @@ impl Sandbox {
     /// Mounts an empty ext4 of `size`, on a loop device, on a new folder. Anybody may write to it.
     #[track_caller]
     pub fn ext4(&self, dir: &str, size: &str) -> FileSystem {
-        let image = self.fresh_name(".ext4-");
+        self.file_system("ext4 -b 4096 -m 0", dir, size)
+    }
+
+    /// The same for any type, which may come with options for its `mkfs`. XFS needs 300 MiB.
+    #[track_caller]
+    pub fn file_system(&self, kind: &str, dir: &str, size: &str) -> FileSystem {
+        let image = self.fresh_name(".file-system-");
         self.sh(&format!(
-            "truncate -s {size} {image}; mkfs.ext4 -q -b 4096 -m 0 {image}"
+            "truncate -s {size} {image}; mkfs.{kind} -q {image}"
         ));
-        let mounted = self.mount_file_system(&format!("-t ext4 -o loop {image}"), dir);
+        let kind = kind.split(' ').next().unwrap();
+        let mounted = self.mount_file_system(&format!("-t {kind} -o loop {image}"), dir);
         self.sh(&format!("chmod 1777 {dir}"));
         mounted
     }

@@ -81,6 +81,14 @@ impl Target {
         self.url_with("")
     }
 
+    /// The URL of a volume or a snapshot, at the first listener.
+    #[track_caller]
+    pub fn url_of(&self, volume: &str) -> String {
+        let url = self.url();
+        let listener: Vec<_> = url.split('/').take(3).collect();
+        format!("{}/{volume}", listener.join("/"))
+    }
+
     /// The first announced URL that contains `part`, such as `/second` or `rdma://`.
     #[track_caller]
     pub fn url_with(&self, part: &str) -> String {

@@ -138,10 +138,11 @@ impl Backing {
     pub(super) fn allocate(&self, len: u64) -> Result<(), ImageErrorKind> {
         // A failed attempt would fill the file system, and some keep what they had got.
         let needed = self.check_space(len)?;
-        let step = if self.is_in_memory() {
-            MAX_MEMORY_FALLOCATE
-        } else {
-            len
+        let step = match needed {
+            _ if self.is_in_memory() => MAX_MEMORY_FALLOCATE,
+            0 => len,
+            // XFS wants free space for all that a call covers, allocated or not.
+            _ => needed.max(MAX_MEMORY_FALLOCATE),
         };
         let allocate = |index| {
             let (start, flags) = (index * step, FallocateFlags::empty());
@@ -149,6 +150,7 @@ impl Backing {
             rustix::io::retry_on_intr(|| sys::fallocate(&self.file, flags, start, len))
         };
         match (0..len.div_ceil(step)).try_for_each(allocate) {
+            Err(Errno::NOSPC | Errno::DQUOT) if needed == 0 => Ok(()),
             Err(Errno::NOSPC | Errno::DQUOT | Errno::NOMEM) => Err(ImageErrorKind::NoSpace(needed)),
             // ramfs has no `fallocate`, and no limit to run into either.
             Err(Errno::OPNOTSUPP) if self.is_in_memory() => Ok(()),

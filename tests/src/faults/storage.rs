@@ -59,15 +59,6 @@ pub fn a_truncated_image_fails_only_its_volume(transport: Transport) {
     }
 }
 
-/// A file system that blocks every write until this is dropped.
-struct FrozenFileSystem<'a>(&'a Sandbox, &'a str);
-
-impl Drop for FrozenFileSystem<'_> {
-    fn drop(&mut self) {
-        self.0.clean_up(&format!("fsfreeze --unfreeze {}", self.1));
-    }
-}
-
 /// While one volume's disk stalls under 16 MiB of writes, another volume
 /// on the same thread works, and so do both hosts' keep-alives.
 pub fn a_stalled_volume_delays_nothing_else(transport: Transport) {
@@ -77,8 +68,7 @@ pub fn a_stalled_volume_delays_nothing_else(transport: Transport) {
     let [slow, fast] =
         ["/slow", "/disk"].map(|name| sandbox.mount(&target.url_with(name), SHORT_KATO));
     let fio = load(&sandbox, &fast);
-    sandbox.sh("fsfreeze --freeze store");
-    let frozen = FrozenFileSystem(&sandbox, "store");
+    let frozen = sandbox.freeze_file_system("store");
     let mut writer = sandbox.spawn(&format!(
         "fio --name=stalled --filename={} --thread --clocksource=clock_gettime --direct=1 \
          --ioengine=libaio --rw=write --bs=256k --iodepth=64",

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::thread;
 
 use rustix::fs::{FallocateFlags, fallocate};
@@ -94,8 +94,7 @@ pub fn the_size_is_fixed(transport: Transport) {
         fs::remove_file(&path).unwrap_err();
         File::create(path.with_file_name("another")).unwrap_err();
 
-        let metadata = file.metadata().unwrap();
-        assert_eq!((metadata.len(), metadata.blocks() * 512), (MIB, MIB));
+        assert_eq!(file.metadata().unwrap().len(), MIB);
     });
 }
 

@@ -6,6 +6,7 @@ pub mod file;
 pub mod mixed_versions;
 pub mod mount;
 pub mod operations;
+pub mod pool;
 pub mod refusals;
 pub mod threads;
 
