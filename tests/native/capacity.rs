@@ -77,7 +77,7 @@ fn a_full_pool_is_trouble_and_can_be_emptied_by_commands() {
     sandbox.sh("farblock volume resize spare 200M");
     let mount = sandbox.mount(&target.url_of("db"), "");
     let fill = format!(
-        "dd if=/dev/zero of={} bs=1M conv=notrunc,fsync",
+        "dd if=/dev/zero of={} bs=1M conv=notrunc,fsync status=none",
         mount.file()
     );
     sandbox.try_sh(&fill).refused(&["No space"]);
