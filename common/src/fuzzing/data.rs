@@ -1,12 +1,12 @@
-//! The data of commands: Connect's, Identify's, the discovery log, advertisements, ranges and
-//! extents.
+//! The data of commands: Connect's, Identify's, the discovery and ANA logs, advertisements, ranges
+//! and extents.
 
 use super::{assert_printable, take};
 use crate::url::Url;
 use crate::wire::extensions::{Advertisement, Extensions};
 use crate::wire::{
-    CommandSetLimits, ConnectData, DiscoveryEntry, DsmRange, IdentifyController, IdentifyNamespace,
-    NamespaceDescriptors, NamespaceList, PAGE_SIZE, Text, extents,
+    AnaLog, CommandSetLimits, ConnectData, DiscoveryEntry, DsmRange, IdentifyController,
+    IdentifyNamespace, NamespaceDescriptors, NamespaceList, PAGE_SIZE, Text, extents,
 };
 
 /// Reads `input` as each kind of data, and uses all that it says.
@@ -31,6 +31,17 @@ pub fn data(input: &[u8]) {
     let ranges = DsmRange::list(input, count).ok().map(<[_]>::len);
     assert_eq!(ranges, fits.then_some(count.into()));
     extent_map(input);
+    ana_log(input);
+}
+
+/// A host reads on until the log decodes, so no part of one may pass for the whole.
+fn ana_log(input: &[u8]) {
+    if let Some(log) = AnaLog::decode(input) {
+        let bytes = log.encode();
+        assert!(bytes.len() <= input.len());
+        assert_eq!(AnaLog::decode(&input[..bytes.len() - 1]), None);
+        assert_eq!(AnaLog::decode(&bytes), Some(log));
+    }
 }
 
 /// A copy skips whatever a map leaves out, and goes on at its end.

@@ -7,10 +7,11 @@ use zerocopy::IntoBytes;
 
 use crate::nqn::Nqn;
 use crate::url::Transport;
+use crate::wire::extensions::PathAttempt;
 use crate::wire::pdu::{Digests, MAX_HEADER_SIZE, Pdu, TransferTag};
 use crate::wire::{
-    AdminCommand, BlockSize, CommandId, Cqe, DiscoveryEntry, FabricsCommand, IdentifyNamespace,
-    IoCommand, NamespaceId, Property,
+    AdminCommand, AnaGroup, AnaLog, AnaState, BlockSize, CommandId, Cqe, DiscoveryEntry,
+    FabricsCommand, IdentifyNamespace, IoCommand, NamespaceId, Property,
 };
 
 /// One of `samples`, with some of its first `reach` bytes changed.
@@ -32,6 +33,11 @@ fn commands() -> Vec<Vec<u8>> {
         FabricsCommand::AuthenticationSend { length: 72 }.encode(),
         AdminCommand::KeepAlive.encode(),
         AdminCommand::Claim { resume: Some(7) }.encode(),
+        AdminCommand::FencePath(PathAttempt {
+            path: 1,
+            sequence: 2,
+        })
+        .encode(),
         IoCommand::Flush.encode(NamespaceId::FIRST),
         Default::default(),
     ];
@@ -49,7 +55,18 @@ fn data() -> Vec<Vec<u8>> {
     let address = "[::1]:4420".parse().unwrap();
     let entry = DiscoveryEntry::new(Transport::Tcp, address, 1, &Nqn::discovery());
     let namespace = IdentifyNamespace::new(8, BlockSize::B512);
+    let group = AnaGroup {
+        id: 1,
+        change_count: 2,
+        state: AnaState::Change,
+        namespaces: vec![NamespaceId::FIRST],
+    };
+    let ana_log = AnaLog {
+        change_count: 3,
+        groups: vec![group; 2],
+    };
     vec![
+        ana_log.encode(),
         entry.as_bytes().into(),
         namespace.as_bytes().into(),
         b"\x034420\x00192.0.2.1\0nqn.2026-12.com.example:disk".into(),

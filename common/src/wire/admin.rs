@@ -1,7 +1,9 @@
 //! Admin commands and features (NVMe Base 2.0, section 5).
 
+use std::num::NonZero;
+
 use super::entry::{join, split};
-use super::extensions::SessionId;
+use super::extensions::{PathAttempt, PathLabel, SessionId};
 use super::{CommandId, LogId, NamespaceId, QueueId, Sqe, Status, bit, halves, high, low};
 
 codes! {
@@ -27,6 +29,8 @@ codes! {
         FENCE = 0xC0,
         /// Claim, an extension.
         CLAIM = 0xC4,
+        /// Fence Path, an extension.
+        FENCE_PATH = 0xC8,
     }
 
     /// CNS: the data structure that Identify returns (NVMe Base 2.0, section 5.17).
@@ -137,7 +141,15 @@ pub enum AdminCommand {
     /// Restarts the controller's keep-alive timer (NVMe Base 2.0, section 5.18).
     KeepAlive,
     /// Ends the session's earlier controllers, and completes after their I/O. An extension.
-    Fence(SessionId),
+    Fence {
+        /// The session that this controller belongs to.
+        session: SessionId,
+        /// This controller's label. It spares the controllers of the instance's other paths.
+        label: Option<PathLabel>,
+    },
+    /// Ends the controllers of one of the instance's paths, up to that of this attempt, and completes
+    /// after their I/O. An extension.
+    FencePath(PathAttempt),
     /// Takes the right to write the volume, and returns a [`Claimed`](super::extensions::Claimed).
     /// An extension.
     Claim {
@@ -175,6 +187,10 @@ impl AdminCommand {
         sqe.check_flags()?;
         let (cdw10, cdw11) = (sqe.cdw10.get(), sqe.cdw11.get());
         let [selector, second, ..] = cdw10.to_le_bytes();
+        let attempt = PathAttempt {
+            path: low(sqe.cdw14.get()),
+            sequence: sqe.cdw15.get(),
+        };
         Ok(match AdminOpcode(sqe.opcode) {
             AdminOpcode::GET_LOG_PAGE => {
                 let offset = join(sqe.cdw12, sqe.cdw13);
@@ -213,10 +229,15 @@ impl AdminCommand {
             AdminOpcode::CLAIM => Self::Claim {
                 resume: (sqe.cdw10.get() & RESUME != 0).then(|| sqe.cdw11.get()),
             },
-            AdminOpcode::FENCE => Self::Fence(SessionId(
-                u128::from(join(sqe.cdw10, sqe.cdw11))
-                    | u128::from(join(sqe.cdw12, sqe.cdw13)) << 64,
-            )),
+            AdminOpcode::FENCE => Self::Fence {
+                session: SessionId(
+                    u128::from(join(sqe.cdw10, sqe.cdw11))
+                        | u128::from(join(sqe.cdw12, sqe.cdw13)) << 64,
+                ),
+                label: NonZero::new(join(sqe.cdw2, sqe.cdw3))
+                    .map(|instance| PathLabel { instance, attempt }),
+            },
+            AdminOpcode::FENCE_PATH => Self::FencePath(attempt),
             _ => return Err(Status::INVALID_OPCODE.permanent()),
         })
     }
@@ -277,12 +298,26 @@ impl AdminCommand {
                 let dwords = resume.map_or([0, 0], |generation| [RESUME, generation]);
                 Sqe::new(AdminOpcode::CLAIM.0, none, dwords)
             }
-            Self::Fence(SessionId(session)) => {
-                let dwords: [u32; 4] = zerocopy::transmute!(session);
-                Sqe::new(AdminOpcode::FENCE.0, none, dwords)
+            Self::Fence { session, label } => {
+                let dwords: [u32; 4] = zerocopy::transmute!(session.0);
+                let mut sqe = Sqe::new(AdminOpcode::FENCE.0, none, dwords);
+                if let Some(PathLabel { instance, attempt }) = label {
+                    [sqe.cdw2, sqe.cdw3] = split(instance.get()).map(Into::into);
+                    sqe = with_attempt(sqe, attempt);
+                }
+                sqe
+            }
+            Self::FencePath(attempt) => {
+                with_attempt(Sqe::new(AdminOpcode::FENCE_PATH.0, none, []), attempt)
             }
         }
     }
+}
+
+fn with_attempt(mut sqe: Sqe, attempt: PathAttempt) -> Sqe {
+    sqe.cdw14.set(attempt.path.into());
+    sqe.cdw15.set(attempt.sequence);
+    sqe
 }
 
 /// The value and the result of [`FeatureId::NUMBER_OF_QUEUES`].

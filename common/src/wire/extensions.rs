@@ -3,6 +3,8 @@
 //! `docs/protocol.md` gives the rules. The commands are among the standard ones, in
 //! [`AdminCommand`](super::AdminCommand) and [`IoCommand`](super::IoCommand).
 
+use std::num::NonZero;
+
 use zerocopy::little_endian::{U16, U32, U64};
 
 use super::{CommandId, RemoteAddr, RemoteKey, Status, halves, high, low};
@@ -32,6 +34,8 @@ flags! {
         const READ_ONLY = 1 << 9;
         /// The Get Extents command, and the volume's allocated bytes as the result of Keep Alive.
         const ALLOCATION = 1 << 10;
+        /// A [`PathLabel`] in Fence, and the Fence Path command.
+        const MULTIPATH = 1 << 11;
     }
 
     /// What a farblock target says of a volume in Identify Namespace.
@@ -154,6 +158,32 @@ impl Region {
 /// Identifies one use of a volume, across all the controllers that its reconnects create.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SessionId(pub u128);
+
+/// One of a host's attempts to connect one of its paths, and so at most one controller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PathAttempt {
+    /// The host's number for the path.
+    pub path: u16,
+    /// Rises with each attempt to connect the path.
+    pub sequence: u32,
+}
+
+impl PathAttempt {
+    /// True if this is `other`, or a later attempt on the same path.
+    pub const fn covers(self, other: Self) -> bool {
+        self.path == other.path && self.sequence >= other.sequence
+    }
+}
+
+/// Tells a controller from the others of its session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PathLabel {
+    /// Random, and the same on all paths. A program that is started again with the same
+    /// [`SessionId`] has a new one.
+    pub instance: NonZero<u64>,
+    /// The attempt that created the controller.
+    pub attempt: PathAttempt,
+}
 
 /// The result of Claim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

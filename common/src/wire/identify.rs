@@ -165,7 +165,16 @@ layouts! {
         reserved312: [u8; 8],
         /// The keep-alive timer's granularity, in units of 100 ms.
         pub kas: U16,
-        reserved322: [u8; 64],
+        reserved322: [u8; 20],
+        /// ANA Transition Time: the most seconds that a group stays in the Change state.
+        pub anatt: u8,
+        /// The ANA states that the controller may report, and how its groups may change.
+        pub anacap: u8,
+        /// The highest ANA group id.
+        pub anagrpmax: U32,
+        /// The most ANA groups.
+        pub nanagrpid: U32,
+        reserved352: [u8; 34],
         /// Command Quiesce Time, of NVMe Base 2.1: how long commands may still execute after the
         /// controller has detected a loss of communication, in milliseconds. 0 if not reported.
         pub cqt: U16,
@@ -262,7 +271,10 @@ layouts! {
         pub npda: U16,
         /// Optimal write size in blocks, less one.
         pub nows: U16,
-        reserved74: [u8; 25],
+        reserved74: [u8; 18],
+        /// The namespace's ANA group.
+        pub anagrpid: U32,
+        reserved96: [u8; 3],
         /// Namespace attributes.
         pub nsattr: NamespaceAttributes,
         reserved100: [u8; 4],

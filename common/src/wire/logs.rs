@@ -15,6 +15,8 @@ codes! {
         CHANGED_NAMESPACES = 0x04,
         /// An [`EffectsLog`].
         EFFECTS = 0x05,
+        /// An [`AnaLog`](super::AnaLog).
+        ANA = 0x0C,
         /// A [`DiscoveryHeader`](super::DiscoveryHeader) and its entries.
         DISCOVERY = 0x70,
     }

@@ -72,6 +72,7 @@ macro_rules! codes {
 compile_error!("the flags in the wire layouts assume a little-endian machine");
 
 mod admin;
+mod ana;
 pub mod bundle;
 mod connect;
 mod discovery;
@@ -94,6 +95,7 @@ mod tests;
 mod text;
 
 pub use admin::{AdminCommand, AdminOpcode, Cns, FeatureId, FeatureSelect, QueueCounts};
+pub use ana::{AnaDescriptor, AnaGroup, AnaHeader, AnaLog, AnaState};
 pub use connect::{Connect, ConnectData, Connected, InvalidParameter};
 pub use discovery::{
     AddressFamily, DiscoveryEntry, DiscoveryHeader, SubsystemType, TransportRequirements,

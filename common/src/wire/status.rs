@@ -109,6 +109,14 @@ impl Status {
         (self.0 & CODE) >> 8 == 3
     }
 
+    /// Whether the namespace's ANA state on this controller is at fault.
+    pub const fn is_ana_error(self) -> bool {
+        matches!(
+            self.code(),
+            Self::ANA_PERSISTENT_LOSS | Self::ANA_INACCESSIBLE | Self::ANA_TRANSITION
+        )
+    }
+
     /// `Ok` for success, else this status.
     pub const fn ok(self) -> Result<(), Self> {
         if self.is_success() { Ok(()) } else { Err(self) }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use farblock_common::nqn::Nqn;
-use farblock_common::wire::extensions::{Extensions, SessionId};
+use farblock_common::wire::extensions::{Extensions, PathLabel, SessionId};
 use farblock_common::wire::{Cc, QueueId};
 use uuid::Uuid;
 
@@ -91,6 +91,8 @@ pub(crate) struct Controller {
     pub(crate) discovery_view: Option<Arc<DiscoveryView>>,
     /// The sessions that the host named in its last Fence commands, in their order.
     pub(super) sessions: Vec<SessionId>,
+    /// The label in the host's last Fence, with the multipath extension.
+    pub(crate) label: Option<PathLabel>,
     pub(crate) role: Role,
     /// True if the controller has had an I/O queue since it was enabled.
     pub(crate) is_active: bool,
@@ -118,6 +120,7 @@ impl Controller {
             aen: AenState::default(),
             discovery_view: None,
             sessions: Vec::new(),
+            label: None,
             role: Role::Unclaimed,
             is_active: false,
             ended: false,
@@ -140,6 +143,13 @@ impl Controller {
     pub(super) fn session_without_claim(&self) -> Option<SessionId> {
         let sends_claim = self.extensions.contains(Extensions::OWNERSHIP);
         self.sessions.last().copied().filter(|_| !sends_claim)
+    }
+
+    /// True if both controllers are paths of one running program, past or present.
+    pub(super) fn shares_instance_with(&self, other: &Self) -> bool {
+        let labels = self.label.zip(other.label);
+        labels.is_some_and(|(ours, theirs)| ours.instance == theirs.instance)
+            && self.identity.host == other.identity.host
     }
 
     /// Makes every queue check the shared state again.

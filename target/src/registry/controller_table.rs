@@ -5,7 +5,7 @@ use std::mem;
 use std::ops::{Index, IndexMut};
 
 use farblock_common::nqn::Nqn;
-use farblock_common::wire::extensions::SessionId;
+use farblock_common::wire::extensions::{Extensions, PathAttempt, PathLabel, SessionId};
 use farblock_common::wire::{Cc, ControllerId};
 use tracing::info;
 
@@ -270,9 +270,14 @@ impl ControllerTable {
         self.lost_hosts.remove(subsystem);
     }
 
-    /// Executes Fence: ends the host's other controllers of this session. Returns true once all of
-    /// them have drained.
-    pub(crate) fn fence(&mut self, id: ControllerId, session: SessionId) -> bool {
+    /// Executes Fence: ends the host's other controllers of this session, except those of the label's
+    /// other paths and later attempts. Returns true once all of them have drained.
+    pub(crate) fn fence(
+        &mut self,
+        id: ControllerId,
+        session: SessionId,
+        label: Option<PathLabel>,
+    ) -> bool {
         let controller = &mut self[id];
         if controller.ended {
             return false;
@@ -282,14 +287,41 @@ impl ControllerTable {
         if controller.sessions.len() > MAX_SESSIONS {
             controller.sessions.remove(0);
         }
-        let earlier: Vec<_> = (self.of_host(&self[id].identity))
-            .filter(|&(other, it)| other != id && it.sessions.contains(&session))
+        let label = label.filter(|_| controller.extensions.contains(Extensions::MULTIPATH));
+        controller.label = label;
+        self.fence_matching(id, |other| match label.zip(other.label) {
+            Some((ours, theirs)) if ours.instance == theirs.instance => {
+                ours.attempt.covers(theirs.attempt)
+            }
+            _ => other.sessions.contains(&session),
+        })
+    }
+
+    /// Executes Fence Path: ends the controllers of this one's instance that `attempt` covers. Returns
+    /// true once all of them have drained.
+    pub(crate) fn fence_path(&mut self, id: ControllerId, attempt: PathAttempt) -> bool {
+        let instance = self[id].label.map(|label| label.instance);
+        let is_named = |it: PathLabel| Some(it.instance) == instance && attempt.covers(it.attempt);
+        self.fence_matching(id, |other| other.label.is_some_and(is_named))
+    }
+
+    /// Ends the other controllers of this one's host that match. Returns true if none is left.
+    fn fence_matching(&mut self, id: ControllerId, matches: impl Fn(&Controller) -> bool) -> bool {
+        let found: Vec<_> = (self.of_host(&self[id].identity))
+            .filter(|&(other, it)| other != id && matches(it))
             .map(|(other, it)| (other, it.ended))
             .collect();
-        for &(other, _) in earlier.iter().filter(|(_, ended)| !ended) {
+        for &(other, _) in found.iter().filter(|(_, ended)| !ended) {
             self.end(other, "its host has fenced it");
         }
-        earlier.is_empty()
+        found.is_empty()
+    }
+
+    /// The controllers of a controller's other paths.
+    pub(crate) fn other_paths(&self, id: ControllerId) -> Vec<ControllerId> {
+        let others = (self.of_host(&self[id].identity))
+            .filter(|&(other, it)| other != id && it.shares_instance_with(&self[id]));
+        others.map(|(other, _)| other).collect()
     }
 
     /// True if a closing I/O queue may still have writes in flight that could race with this

@@ -207,9 +207,14 @@ impl Registry {
         (self.subsystems.values_mut()).for_each(|entry| entry.ownership.renew_first_claim(now));
     }
 
-    /// Writes a controller's CC property.
+    /// Writes a controller's CC property. A shutdown ends the session on all its paths, since one
+    /// that is cut off would otherwise keep the volume.
     pub(crate) fn set_cc(&mut self, id: ControllerId, cc: Cc) {
         if cc.wants_shutdown() {
+            for other in self.controllers.other_paths(id) {
+                self.release(other);
+                self.controllers.set_cc(other, cc);
+            }
             self.release(id);
         }
         self.controllers.set_cc(id, cc);

@@ -185,14 +185,15 @@ impl Registry {
     }
 
     /// On a volume that is not shared, a writer that has this controller's host NQN and is not known
-    /// to be the same user. A standard host's reconnect comes from the same address.
+    /// to be the same user. A standard host's reconnect comes from the same address, and another path
+    /// has the same instance in its label.
     fn other_writer(&self, id: ControllerId) -> Option<&Controller> {
         let ours = &self.controllers[id];
         let entry = self.subsystems.get(&ours.identity.subsystem);
         entry.filter(|entry| !entry.subsystem.is_shared())?;
         let writers = self.controllers.writers(&ours.identity.subsystem);
         let mut others = writers
-            .filter(|&(other, _)| other != id)
+            .filter(|&(other, it)| other != id && !it.shares_instance_with(ours))
             .map(|(_, other)| other);
         others.find(|other| {
             other.sessions != ours.sessions

@@ -1,11 +1,12 @@
 //! Tests of the registry's rules, without any transport.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use farblock_common::nqn::Nqn;
 use farblock_common::url::Transport;
-use farblock_common::wire::extensions::SessionId;
+use farblock_common::wire::extensions::{Extensions, PathAttempt, PathLabel, SessionId};
 use farblock_common::wire::{Cc, ControllerId, QueueId};
 use uuid::Uuid;
 
@@ -112,6 +113,21 @@ impl Fixture {
         Ok(host)
     }
 
+    /// Connects one path of session 1, from an address of its own, and sends its Fence.
+    fn connect_path(&mut self, instance: u64, path: u16, sequence: u32) -> Host {
+        let host = self.connect("host").unwrap();
+        let controller = &mut self.registry.controllers[host.id];
+        controller.extensions = Extensions::MULTIPATH;
+        let source = Ipv4Addr::from_bits(0xC000_0210 + u32::from(path));
+        controller.identity.peer.address.set_ip(source.into());
+        let label = PathLabel {
+            instance: instance.try_into().unwrap(),
+            attempt: PathAttempt { path, sequence },
+        };
+        (self.registry.controllers).fence(host.id, SessionId(1), Some(label));
+        host
+    }
+
     fn must_wait(&self, host: &Host) -> bool {
         self.registry.holds_back(&host.identity, &self.subsystem)
     }
@@ -140,16 +156,65 @@ fn a_fence_ends_only_its_own_hosts_session() {
     let [old, sibling, stranger, new] =
         ["host", "host", "other", "host"].map(|name| fixture.connect(name).unwrap());
     let registry = &mut fixture.registry;
-    assert!(registry.controllers.fence(old.id, SessionId(1)));
-    assert!(registry.controllers.fence(sibling.id, SessionId(2)));
-    assert!(registry.controllers.fence(stranger.id, SessionId(1)));
+    assert!(registry.controllers.fence(old.id, SessionId(1), None));
+    assert!(registry.controllers.fence(sibling.id, SessionId(2), None));
+    assert!(registry.controllers.fence(stranger.id, SessionId(1), None));
     for queue in &old.queues {
-        assert!(!registry.controllers.fence(new.id, SessionId(1)));
+        assert!(!registry.controllers.fence(new.id, SessionId(1), None));
         assert!(queue.is_closing());
         registry.remove_connection(queue);
     }
-    assert!(registry.controllers.fence(new.id, SessionId(1)));
+    assert!(registry.controllers.fence(new.id, SessionId(1), None));
     assert!(!sibling.queues[1].is_closing() && !stranger.queues[1].is_closing());
+}
+
+fn are_closing<const N: usize>(hosts: [&Host; N]) -> [bool; N] {
+    hosts.map(|host| host.queues[1].is_closing())
+}
+
+#[test]
+fn a_labelled_fence_ends_its_own_paths_earlier_controllers_and_all_of_a_predecessors() {
+    let mut fixture = Fixture::new(false);
+    let [first, second] = [0, 1].map(|path| fixture.connect_path(1, path, 1));
+    let [later, delayed] = [3, 2].map(|sequence| fixture.connect_path(1, 0, sequence));
+    assert_eq!(
+        are_closing([&first, &second, &later, &delayed]),
+        [true, false, false, false]
+    );
+    let successor = fixture.connect_path(2, 0, 1);
+    assert_eq!(
+        are_closing([&second, &later, &successor]),
+        [true, true, false]
+    );
+}
+
+#[test]
+fn a_fence_of_another_path_waits_for_it_and_spares_its_next_controller() {
+    let mut fixture = Fixture::new(false);
+    let [lost, live] = [0, 1].map(|path| fixture.connect_path(1, path, 1));
+    let attempt = PathAttempt {
+        path: 0,
+        sequence: 1,
+    };
+    for queue in &lost.queues {
+        assert!(!fixture.registry.controllers.fence_path(live.id, attempt));
+        assert!(queue.is_closing());
+        fixture.registry.remove_connection(queue);
+    }
+    let next = fixture.connect_path(1, 0, 2);
+    assert!(fixture.registry.controllers.fence_path(live.id, attempt));
+    assert_eq!(are_closing([&live, &next]), [false; 2]);
+}
+
+#[test]
+fn the_paths_of_one_host_are_one_writer_and_leave_together() {
+    let mut fixture = Fixture::new(false);
+    let [cut_off, live] = [0, 1].map(|path| fixture.connect_path(1, path, 1));
+    assert!(!fixture.registry.claimed(live.id).unwrap().has_other_writer);
+    fixture.registry.set_cc(live.id, Cc::SHUT_DOWN);
+    assert_eq!(are_closing([&cut_off, &live]), [true; 2]);
+    let next = fixture.connect("other").unwrap();
+    assert!(fixture.must_wait(&next));
 }
 
 #[test]

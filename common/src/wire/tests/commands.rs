@@ -1,14 +1,20 @@
 //! Commands, data descriptors and completions.
 
+use std::num::NonZero;
+
 use proptest::prelude::*;
-use zerocopy::transmute;
+use zerocopy::{IntoBytes, transmute};
 
 use super::bytes;
-use crate::wire::extensions::{Immediate, Region, SessionId};
+use crate::wire::extensions::{Immediate, PathAttempt, PathLabel, Region, SessionId};
 use crate::wire::*;
 
 const FIRST: NamespaceId = NamespaceId::FIRST;
 const LBA: Lba = Lba(0x0807_0605_0403_0201);
+const ATTEMPT: PathAttempt = PathAttempt {
+    path: 2,
+    sequence: 7,
+};
 const ONE_TO_EIGHT: &[u8] = &[1, 2, 3, 4, 5, 6, 7, 8];
 
 /// A command without data: its opcode, the first byte of its NSID, and its bytes from CDW10 on.
@@ -124,8 +130,29 @@ fn admin_commands_have_their_standard_bytes() {
         (AsyncEventRequest, raw(0x0C, 0, &[])),
         (KeepAlive, raw(0x18, 0, &[])),
         (
-            Fence(SessionId(u128::from(LBA.0) << 64 | 9)),
+            Fence {
+                session: SessionId(u128::from(LBA.0) << 64 | 9),
+                label: None,
+            },
             raw(0xC0, 0, &[&9u64.to_le_bytes(), ONE_TO_EIGHT]),
+        ),
+        (
+            Fence {
+                session: SessionId(0),
+                label: NonZero::new(LBA.0).map(|instance| PathLabel {
+                    instance,
+                    attempt: ATTEMPT,
+                }),
+            },
+            {
+                let mut sqe = raw(0xC0, 0, &[&[0; 16], &[2, 0, 0, 0], &[7, 0, 0, 0]]);
+                sqe.as_mut_bytes()[8..16].copy_from_slice(ONE_TO_EIGHT);
+                sqe
+            },
+        ),
+        (
+            FencePath(ATTEMPT),
+            raw(0xC8, 0, &[&[0; 16], &[2, 0, 0, 0], &[7, 0, 0, 0]]),
         ),
         (Claim { resume: None }, raw(0xC4, 0, &[])),
         (

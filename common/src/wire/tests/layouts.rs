@@ -23,13 +23,15 @@ fn fields_lie_where_the_standard_puts_them() {
             sn@4, mn@24, fr@64, rab@72, ieee@73, cmic@76, mdts@77, cntlid@78, ver@80, oaes@92,
             ctratt@96, cntrltype@111, crdt@128, oacs@256, acl@258, aerl@259, frmw@260, lpa@261,
             elpe@262, tnvmcap@280, unvmcap@296,
-            kas@320, cqt@386, sqes@512, cqes@513, maxcmd@514, nn@516, oncs@520, vwc@525,
+            kas@320, anatt@342, anacap@343, anagrpmax@344, nanagrpid@348,
+            cqt@386, sqes@512, cqes@513, maxcmd@514, nn@516, oncs@520, vwc@525,
             awun@526, awupf@528, sgls@536, mnan@540, subnqn@768, ioccsz@1792, iorcsz@1796,
             icdoff@1800, fcatt@1802, msdbd@1803, offer@3072
         }
         IdentifyNamespace[4096] {
             ncap@8, nuse@16, nsfeat@24, nlbaf@25, flbas@26, dps@29, nmic@30, dlfeat@33, nawun@34,
-            nawupf@36, noiob@46, npwg@64, npwa@66, npdg@68, npda@70, nows@72, nsattr@99,
+            nawupf@36, noiob@46, npwg@64, npwa@66, npdg@68, npda@70, nows@72, anagrpid@92,
+            nsattr@99,
             nguid@104, eui64@120, lbaf@128, cache_epoch@384, volume_flags@392
         }
         CommandSetLimits[4096] { wzsl@1, dmrl@3, dmrsl@4, dmsl@8 }
@@ -46,6 +48,8 @@ fn fields_lie_where_the_standard_puts_them() {
             admin_queue_size@8, flags@10, service@32, subsystem@256, address@512,
             transport_specific@768
         }
+        AnaHeader[16] { change_count@0, groups@8 }
+        AnaDescriptor[32] { id@0, namespaces@4, change_count@8, state@16 }
         Offer[16] { version@8, extensions@12 }
         Advertisement[32] { length@8, key@16, access@20, slot_size@24, slot_count@28 }
     }

@@ -102,6 +102,7 @@ pub(super) fn offered_extensions(state: &QueueState, caps: &TransportCaps) -> Ex
         | Extensions::CACHE_EPOCH
         | Extensions::OWNERSHIP
         | Extensions::READ_ONLY
-        | Extensions::ALLOCATION;
+        | Extensions::ALLOCATION
+        | Extensions::MULTIPATH;
     caps.extensions & useful | everywhere
 }

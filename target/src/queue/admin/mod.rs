@@ -4,6 +4,7 @@ mod claim;
 mod discovery;
 mod events;
 mod features;
+mod fence;
 mod identify;
 mod logs;
 pub(super) mod properties;
@@ -66,8 +67,11 @@ pub(super) fn execute(
         AdminCommand::AsyncEventRequest if outstanding_aers >= limits::EVENT_REQUESTS.into() => {
             Err(Status::EVENT_LIMIT_EXCEEDED.permanent())
         }
-        AdminCommand::Fence(_) if state.is_discovery() => Err(Status::INVALID_OPCODE.permanent()),
-        AdminCommand::AsyncEventRequest | AdminCommand::Fence(_) => Ok(wait()),
+        AdminCommand::Fence { .. } if state.is_discovery() => {
+            Err(Status::INVALID_OPCODE.permanent())
+        }
+        AdminCommand::AsyncEventRequest | AdminCommand::Fence { .. } => Ok(wait()),
+        AdminCommand::FencePath(_) => fence::check_path(cx, state).map(|()| wait()),
         AdminCommand::Claim { resume } => claim::start(cx, state, resume).map(|()| wait()),
         AdminCommand::Identify { .. } | AdminCommand::GetFeatures { .. } => Err(INVALID_FIELD),
     }
@@ -82,11 +86,20 @@ pub(super) fn poll(
 ) -> Option<u64> {
     let (id, shared) = (state.controller, &cx.shared);
     match (command, &state.subsystem) {
-        (AdminCommand::Fence(session), Some(subsystem)) => handle.poll(&subsystem.waiters, || {
-            let is_done = shared.with_registry(|registry| registry.controllers.fence(id, session));
-            debug!(is_done, "fencing the session's earlier controllers");
-            is_done.then_some(0)
-        }),
+        (AdminCommand::FencePath(attempt), Some(subsystem)) => {
+            handle.poll(&subsystem.waiters, || {
+                let is_done = shared.with_registry(|it| it.controllers.fence_path(id, attempt));
+                debug!(is_done, ?attempt, "fencing another path");
+                is_done.then_some(0)
+            })
+        }
+        (AdminCommand::Fence { session, label }, Some(subsystem)) => {
+            handle.poll(&subsystem.waiters, || {
+                let is_done = shared.with_registry(|it| it.controllers.fence(id, session, label));
+                debug!(is_done, "fencing the session's earlier controllers");
+                is_done.then_some(0)
+            })
+        }
         (AdminCommand::Claim { .. }, Some(subsystem)) => handle.poll(&subsystem.waiters, || {
             let claimed = shared.with_registry(|registry| registry.claimed(id));
             debug!(?claimed, "claiming the volume");

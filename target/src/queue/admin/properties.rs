@@ -7,7 +7,7 @@ use super::identify::VERSION;
 use crate::queue::command::{INVALID_FIELD, Outcome};
 use crate::queue::context::Context;
 use crate::queue::state::{Phase, QueueState};
-use crate::registry::Role;
+use crate::registry::{Controller, Role};
 use crate::transport::TransportCaps;
 
 /// CAP.TO, in units of 500 ms. CSTS.RDY follows CC.EN at once.
@@ -57,15 +57,18 @@ fn get(
     })
 }
 
-/// A shutdown of a controller that may have written completes only after a flush.
+/// A shutdown completes only after a flush, if the host may have written on any of its paths.
 fn set_cc(cx: &Context, state: &mut QueueState, cc: Cc) -> Result<Outcome, Status> {
     let is_valid = cc.is_supported() && (cc.has_standard_entries() || state.is_discovery());
     if cc.is_enabled() && !is_valid {
         return Err(INVALID_FIELD);
     }
     let may_have_written = cx.shared.with_registry(|registry| {
-        let controller = &registry.controllers[state.controller];
-        let may_have_written = controller.is_active && controller.role == Role::Writer;
+        let controllers = &registry.controllers;
+        let mut paths = controllers.other_paths(state.controller);
+        paths.push(state.controller);
+        let writes = |it: &Controller| it.is_active && it.role == Role::Writer;
+        let may_have_written = paths.iter().any(|&id| writes(&controllers[id]));
         registry.set_cc(state.controller, cc);
         may_have_written
     });
