@@ -56,7 +56,7 @@ pub enum FrontEndEvent {
 /// loss fail with [`Error::WritesLost`], on whichever channel they are.
 ///
 /// # Lost connections
-/// Requests wait while a path reconnects, and are then sent again. A write that was in flight is
+/// A lost path's requests are sent again on another, or wait for one. A write that was in flight is
 /// sent again only after the lost controller has been fenced or has timed out. An atomic that was
 /// in flight fails with [`Error::OutcomeUnknown`]. In [`State::Failed`], requests fail with
 /// [`Error::Disconnected`].

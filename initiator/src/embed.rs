@@ -2,6 +2,8 @@
 //!
 //! This module is internal, and promises no stable interface.
 
+use std::num::NonZero;
+
 use farblock_common::platform::{Network, Ring};
 use uuid::Uuid;
 
@@ -17,7 +19,8 @@ pub fn start(
     options: &Options,
     seed: u64,
 ) -> Result<Session, ConnectError> {
-    let volume = Volume::new(url, options, Uuid::from_u64_pair(seed, !seed), 1)?;
+    let (session_id, instance) = (Uuid::from_u64_pair(seed, !seed), NonZero::<u64>::MIN | seed);
+    let volume = Volume::with_instance(url, options, session_id, instance, 1)?;
     Session::start(Reactor::with_platform(ring, network), &volume)
 }
 
@@ -39,4 +42,9 @@ pub fn close_result(session: &mut Session) -> Result<(), Error> {
 /// Makes reconnecting neither fence the lost controller nor wait for its KATO, which loses data.
 pub fn skip_fence(session: &mut Session) {
     session.channel().volume().lock().skip_fence = true;
+}
+
+/// Makes the writes of a lost path go to another without a fence, which loses data.
+pub fn skip_path_fence(session: &mut Session) {
+    session.channel().volume().lock().skip_path_fence = true;
 }

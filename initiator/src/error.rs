@@ -205,6 +205,14 @@ impl ConnectError {
         )
     }
 
+    /// A path's cache epoch is not that of the active paths.
+    pub(crate) fn other_cache() -> Self {
+        ConnectErrorKind::WrongVolume.because(
+            "its target has another cache than that of the paths in use; check that it does not \
+             serve a copy of the volume",
+        )
+    }
+
     /// Prefixes the message with the address at which the error happened.
     pub(crate) fn at(self, place: impl fmt::Display) -> Self {
         self.kind.because(format_args!("{place}: {}", self.message))

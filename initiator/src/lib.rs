@@ -51,6 +51,7 @@ pub use farblock_common::memory::Buffer;
 pub use farblock_common::negotiated::{DeviceInUse, ExtensionsInUse};
 pub use farblock_common::nqn::{Nqn, NqnError};
 pub use farblock_common::url::{Transport, Url, UrlError};
+pub use farblock_common::wire::AnaState;
 pub use uuid::Uuid;
 
 pub use client::Client;
@@ -58,7 +59,7 @@ pub use discovery::{Listing, discover};
 pub use error::{ConnectError, ConnectErrorKind, Error, NvmeStatus};
 pub use host::host_nqn;
 pub use memory::Buffers;
-pub use options::Options;
+pub use options::{Options, PathPolicy};
 pub use request::{Completion, Request};
 pub use session::Session;
-pub use status::{Monitor, Namespace, State, Status};
+pub use status::{Monitor, Namespace, PathStatus, State, Status};

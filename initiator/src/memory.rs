@@ -11,7 +11,7 @@ use crate::{ConnectError, ConnectErrorKind, Options, Transport};
 /// The largest Write of zeros, on a target without Write Zeroes.
 const ZEROS: usize = 128 << 10;
 /// The largest data transfer of an admin or Fabrics command.
-const ADMIN_DATA: usize = 8 << 10;
+pub(crate) const ADMIN_DATA: usize = 8 << 10;
 /// Room for a channel's partial blocks, discard ranges and results of atomics.
 const SCRATCH: usize = 256 << 10;
 /// Room for the data of a channel's own commands, of which several queues may have one each.
@@ -69,12 +69,14 @@ impl ChannelMemory {
         channels: u16,
         network: &dyn Network,
     ) -> Result<Self, ConnectError> {
-        let is_pinned = (paths.iter()).any(|path| path.url.transport == Transport::Rdma);
-        let lockable = if is_pinned {
-            // The other channels' pools are not pinned until their queues connect.
-            network.lockable() / usize::from(channels)
-        } else {
-            usize::MAX
+        let rdma_paths = (paths.iter())
+            .filter(|path| path.url.transport == Transport::Rdma)
+            .count();
+        // The other channels' pools are not pinned until their queues connect. Each path registers the
+        // pools, and each registration counts against the limit.
+        let lockable = match rdma_paths * usize::from(channels) {
+            0 => usize::MAX,
+            shares => network.lockable() / shares,
         };
         let options = &paths[0].options;
         let size = buffer_pool_size(options, lockable)?;
@@ -159,14 +161,15 @@ mod tests {
     }
 
     #[test]
-    fn channels_share_the_locked_memory_limit() {
+    fn channels_and_paths_share_the_locked_memory_limit() {
         let url = "rdma://192.0.2.1/disk".parse().unwrap();
         let params = ConnectParams::new(&url, &Options::default()).unwrap();
-        let pools = ChannelMemory::new(&[&params], 2, &EightMiB)
-            .unwrap()
-            .pools();
-        let sizes = pools.payloads.iter().map(|(pool, _)| pool.size());
-        assert!(sizes.sum::<usize>() < 4 << 20);
+        for (paths, channels) in [(1, 2), (2, 1)] {
+            let memory = ChannelMemory::new(&vec![&params; paths], channels, &EightMiB);
+            let pools = memory.unwrap().pools();
+            let sizes = pools.payloads.iter().map(|(pool, _)| pool.size());
+            assert!(sizes.sum::<usize>() < 4 << 20);
+        }
     }
 
     #[test]

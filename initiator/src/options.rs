@@ -7,7 +7,23 @@ use std::time::Duration;
 use farblock_common::wire::extensions::Extensions;
 use uuid::Uuid;
 
-use crate::{ConnectError, ConnectErrorKind, Nqn, Secret};
+use crate::{ConnectError, ConnectErrorKind, Nqn, Secret, Url};
+
+/// The most paths of a session, its own URL included.
+const MAX_PATHS: usize = 16;
+
+/// How a session chooses among the paths that are in the best ANA state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PathPolicy {
+    /// The first, in the order in which they were given.
+    #[default]
+    Failover,
+    /// Each in turn, for one request.
+    RoundRobin,
+    /// The one on which the thread has the fewest commands outstanding.
+    QueueDepth,
+}
 
 /// How to connect. Start from [`Options::default`], and change fields.
 #[derive(Clone, Debug)]
@@ -15,6 +31,11 @@ use crate::{ConnectError, ConnectErrorKind, Nqn, Secret};
 pub struct Options {
     /// The host NQN. The default is [`host_nqn`](crate::host_nqn).
     pub host_nqn: Option<Nqn>,
+    /// Up to 15 further paths to the same volume, over either transport. One that names no volume
+    /// takes the name in the session's URL. All other options apply to each path.
+    pub paths: Vec<Url>,
+    /// Which path a request takes. The default is [`PathPolicy::Failover`].
+    pub path_policy: PathPolicy,
     /// The local address to connect from.
     pub host_address: Option<IpAddr>,
     /// How many I/O queues to ask for, from 1 to 128. The default is 2.
@@ -71,6 +92,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             host_nqn: None,
+            paths: Vec::new(),
+            path_policy: PathPolicy::default(),
             host_address: None,
             io_queues: 2,
             queue_size: 128,
@@ -102,6 +125,8 @@ impl Options {
             "the number of I/O queues must be from 1 to 128"
         } else if !(2..=1024).contains(&self.queue_size) {
             "the queue size must be from 2 to 1024"
+        } else if self.paths.len() >= MAX_PATHS {
+            "a volume can have at most 16 paths"
         } else if !valid.contains(&self.keep_alive) {
             "the keep-alive time must be from 1 ms to 24 h: it is how a dead target is noticed"
         } else if !valid.contains(&self.connect_timeout) {

@@ -7,7 +7,7 @@ use farblock_common::counters::Stats;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Counters, DeviceInUse, ExtensionsInUse, Histogram, Nqn, Url};
+use crate::{AnaState, Counters, DeviceInUse, ExtensionsInUse, Histogram, Nqn, Url};
 
 /// An NVMe namespace. A farblock volume has one, and other targets may have several.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub struct Namespace {
     pub shared_writable: bool,
 }
 
-/// The state of the connection.
+/// The state of a session, or of one of its paths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -42,8 +42,11 @@ pub enum State {
     Connecting,
     /// Requests are being served.
     Connected,
-    /// The connection was lost, and requests wait.
+    /// The connection was lost. A session's requests wait, as they do if every path is a standby.
     Reconnecting,
+    /// The path is connected and carries no I/O, because of its ANA state or its cache. A session is
+    /// never in this state.
+    Standby,
     /// The loss timeout has passed, and requests fail. Attempts to reconnect continue.
     Failed,
     /// The connection was lost, and the volume has since had another host, or been rolled back. Every
@@ -59,6 +62,7 @@ impl fmt::Display for State {
             Self::Connecting => "connecting",
             Self::Connected => "connected",
             Self::Reconnecting => "reconnecting",
+            Self::Standby => "standby",
             Self::Failed => "failed",
             Self::Displaced => "displaced",
             Self::Closed => "closed",
@@ -66,7 +70,22 @@ impl fmt::Display for State {
     }
 }
 
-/// A snapshot of a session.
+/// A snapshot of one of a session's paths.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PathStatus {
+    /// The URL that the path connects to.
+    pub url: Url,
+    /// The path's state, which is never [`State::Failed`].
+    pub state: State,
+    /// The best of its namespaces' ANA states, while it is connected to a target that reports them.
+    pub ana_state: Option<AnaState>,
+    /// Why the path was last lost or refused.
+    pub last_error: Option<String>,
+}
+
+/// A snapshot of a session. With several paths, what concerns one connection is that of the first
+/// connected path in the best ANA state.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Status {
@@ -82,6 +101,9 @@ pub struct Status {
     pub host_nqn: Nqn,
     /// The state of the connection.
     pub state: State,
+    /// The path of `url`, and then those of [`Options::paths`](crate::Options).
+    #[serde(default)]
+    pub paths: Vec<PathStatus>,
     /// Why the connection was last lost, or why the last attempt to reconnect failed.
     pub last_error: Option<String>,
     /// True if, at the last connection, another session with the same host NQN could write a volume
@@ -119,9 +141,16 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub(crate) fn new(url: Url, host_nqn: Nqn, channels: u16) -> Self {
+    pub(crate) fn new(urls: &[Url], host_nqn: Nqn, channels: u16) -> Self {
+        let path = |url: &Url| PathStatus {
+            url: url.clone(),
+            state: State::Connecting,
+            ana_state: None,
+            last_error: None,
+        };
         let status = Status {
-            url,
+            url: urls[0].clone(),
+            paths: urls.iter().map(path).collect(),
             nqn: Nqn::discovery(),
             host_nqn,
             state: State::Connecting,

@@ -23,6 +23,10 @@ pub enum Fault {
     SeverConnection,
     Reroute,
     CutCable,
+    /// One of a host's paths falls silent for a while.
+    CutPath,
+    /// The same, and the host soon sees a reset. What it had sent arrives when the path is back.
+    BreakPath,
     Noise,
     KillTarget,
     StopTarget,
@@ -118,7 +122,11 @@ impl Run {
             Fault::Noise => host.plan.checksums,
             // A volume in memory promises nothing past its machine's end.
             Fault::PullPlug | Fault::DiskError | Fault::DiskFull | Fault::FailedSync => on_disk,
-            Fault::SlowWrite => on_disk,
+            // Without a fence, a write goes to another path after the time that the standard gives a disk.
+            Fault::SlowWrite => {
+                on_disk
+                    && (self.hosts.iter()).all(|it| it.plan.extensions || it.plan.paths.len() == 1)
+            }
             // A dead host's late write of a partial block would bring back its old neighbours.
             Fault::KillHost | Fault::UnplugHost => !self.scenario.unaligned && !swapped,
             // A host that has never seen the right image cannot know the wrong one.
@@ -151,6 +159,13 @@ impl Run {
             Fault::DelayConnection => world::with(|world| world.delay_connection(time)),
             Fault::SeverConnection => world::with(World::sever_connection),
             Fault::CutCable => world::with(|world| world.cut_cable(host.machine, time)),
+            Fault::CutPath | Fault::BreakPath => world::with(|world| {
+                let port = Host::port(world.rng.usize(..host.plan.paths.len()));
+                world.cut_port(host.machine, port, time);
+                if fault == Fault::BreakPath {
+                    world.break_port(host.machine, port);
+                }
+            }),
             Fault::Noise => world::with(|world| world.add_noise(host.machine)),
             Fault::KillTarget => self.kill_target(until),
             Fault::StopTarget => {

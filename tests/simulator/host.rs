@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use farblock_common::nqn::Nqn;
-use farblock_common::url::Url;
+use farblock_common::url::{DEFAULT_PORT, Url};
 use farblock_initiator::{
     Completion, ConnectErrorKind, Error, Options, Request, Session, State, embed,
 };
@@ -47,16 +47,21 @@ struct Process {
 
 impl Host {
     pub fn new(scenario: &Scenario, index: usize, rng: &mut Rng) -> Self {
-        let plan = scenario.hosts[index];
+        let plan = &scenario.hosts[index];
         Self {
             machine: Machine(u8::try_from(index + 1).expect("few hosts")),
-            plan,
+            plan: plan.clone(),
             left: plan.requests,
             workload: Workload::new(scenario, index, rng),
             sabotage: scenario.sabotage,
             process: None,
             idle_until: Time::ZERO,
         }
+    }
+
+    /// The target's port that a host's path leads to.
+    pub fn port(path: usize) -> u16 {
+        DEFAULT_PORT + u16::try_from(path).expect("few paths")
     }
 
     pub fn due(&self, world: &World) -> Option<Time> {
@@ -83,7 +88,7 @@ impl Host {
 
     pub fn describe(&self) -> String {
         let status = (self.process.as_ref()).map(|process| process.session.monitor().status());
-        let status = status.map(|status| (status.state, status.last_error));
+        let status = status.map(|status| (status.state, status.paths));
         format!("{:?} {status:?} awaits {:?}", self.machine, self.awaited())
     }
 
@@ -146,14 +151,22 @@ impl Host {
 
         // Without a volume name in the URL, the initiator reads the discovery log first.
         let (seed, discover) = world::with(|world| (world.rng.u64(..), world.one_in(8)));
-        let mut url = Url::new(plan.transport, Machine::TARGET.address());
+        let address = |path| (Machine::TARGET.address().ip(), Self::port(path)).into();
+        let urls = plan.paths.iter().enumerate();
+        options.paths = urls
+            .map(|(path, &transport)| Url::new(transport, address(path)))
+            .collect();
+        options.path_policy = plan.policy;
+        let mut url = options.paths.remove(0);
         url.volume = (!discover).then(|| VOLUME.into());
         let ring = FakeRing::new();
         let thread = Thread::new(&ring, self.sabotage);
         let session = embed::start(Box::new(ring), Box::new(self.machine), &url, &options, seed);
         let mut session = session.expect("valid options");
-        if self.sabotage == Some(Sabotage::Fence) {
-            embed::skip_fence(&mut session);
+        match self.sabotage {
+            Some(Sabotage::Fence) => embed::skip_fence(&mut session),
+            Some(Sabotage::PathFence) => embed::skip_path_fence(&mut session),
+            _ => {}
         }
         Process {
             writer: model.moment(),
@@ -315,6 +328,13 @@ impl Process {
         let name = Moment(done.tag);
         tracing::debug!("request {}: {:?}", name.0, done.result);
         let action = self.outstanding.remove(&name);
+        if let (Some(Action::Flush), Ok(_)) = (&action, done.result)
+            && (self.session.monitor().status().paths.iter())
+                .any(|it| it.state == State::Reconnecting)
+            && self.session.state() == State::Connected
+        {
+            world::with(|world| world.note("flushes with a path down"));
+        }
         assert!(
             done.result.is_err() || !model.is_displaced(self.writer, name),
             "request {} succeeded after another host had taken the volume",

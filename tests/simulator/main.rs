@@ -33,7 +33,8 @@ const MIN_SEEDS_FOR_COVERAGE: u64 = 400;
 const MAX_FAILURES: usize = 20;
 
 /// What the seeds must have done between them, or the simulator is testing less than it says.
-const REQUIRED: [&str; 19] = [
+const REQUIRED: [&str; 20] = [
+    "flushes with a path down",
     "reads",
     "flushes",
     "pdus",
@@ -92,6 +93,11 @@ fn a_seed_runs_the_same_way_every_time() {
 #[test]
 fn a_missing_fence_is_caught() {
     assert_caught(Sabotage::Fence, "had succeeded");
+}
+
+#[test]
+fn a_missing_fence_of_another_path_is_caught() {
+    assert_caught(Sabotage::PathFence, "had succeeded");
 }
 
 #[test]

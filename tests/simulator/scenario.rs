@@ -5,6 +5,7 @@ use std::time::Duration;
 use farblock_common::platform::rdma::DeviceAttr;
 use farblock_common::url::Transport;
 use farblock_common::wire::BlockSize;
+use farblock_initiator::PathPolicy;
 use farblock_target::OneSided;
 use fastrand::Rng;
 
@@ -40,6 +41,8 @@ pub struct Scenario {
 pub enum Sabotage {
     /// Hosts resend without fencing their old controller.
     Fence,
+    /// Hosts resend on another path without fencing the one that they lost.
+    PathFence,
     /// Threads sleep without polling again after they have armed their queues.
     SecondPoll,
     /// Syncs save nothing.
@@ -62,9 +65,11 @@ pub struct TargetPlan {
     pub one_sided: Option<OneSided>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct HostPlan {
-    pub transport: Transport,
+    /// The transport of each path.
+    pub paths: Vec<Transport>,
+    pub policy: PathPolicy,
     pub io_queues: u16,
     pub queue_size: u16,
     pub keep_alive: Duration,
@@ -122,12 +127,19 @@ impl Scenario {
                 scenario.menu = vec![Fault::FreezeHost, Fault::KillTarget];
             }
         }
+        if sabotage == Some(Sabotage::PathFence) {
+            scenario.menu = vec![Fault::BreakPath];
+        } else if scenario.hosts.iter().any(|host| host.paths.len() > 1) {
+            scenario
+                .menu
+                .push(pick(rng, [Fault::CutPath, Fault::BreakPath]));
+        }
         scenario
     }
 
     /// TCP sends straight from a mapping, a few bytes at a time, so a read can overlap a write.
     pub fn tears_reads(&self) -> bool {
-        self.target.mapped && (self.hosts.iter()).any(|host| host.transport == Transport::Tcp)
+        self.target.mapped && (self.hosts.iter()).any(|host| host.paths.contains(&Transport::Tcp))
     }
 }
 
@@ -170,8 +182,19 @@ impl HostPlan {
     fn new(rng: &mut Rng, hosts: u32) -> Self {
         let extensions = rng.u8(..6) > 0;
         let loss_timeout = pick(rng, [None, None, None, Some(0), Some(3)]);
+        let paths = 0..pick(rng, [1, 1, 1, 2, 2, 3]);
         Self {
-            transport: pick(rng, [Transport::Rdma, Transport::Rdma, Transport::Tcp]),
+            paths: paths
+                .map(|_| pick(rng, [Transport::Rdma, Transport::Rdma, Transport::Tcp]))
+                .collect(),
+            policy: pick(
+                rng,
+                [
+                    PathPolicy::Failover,
+                    PathPolicy::RoundRobin,
+                    PathPolicy::QueueDepth,
+                ],
+            ),
             io_queues: rng.u16(1..=3),
             queue_size: pick(rng, [2, 4, 16, 64]),
             keep_alive: Duration::from_secs(pick(rng, [1, 5])),

@@ -115,6 +115,16 @@ impl Mount {
         ))
     }
 
+    /// Waits until the mount's paths are in these states.
+    #[track_caller]
+    pub fn wait_for_paths(&self, states: &[&str]) {
+        wait_until(&format!("the paths to be {states:?}"), || {
+            let status = self.status();
+            let paths = status["paths"].as_array().unwrap().iter();
+            paths.map(|path| &path["state"]).eq(states)
+        });
+    }
+
     /// The mount's current counters.
     #[track_caller]
     pub fn counters(&self) -> Counters {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use farblock_common::wire::IdentifyController;
 use zerocopy::FromBytes;
 
-use crate::{Transport, address_of};
+use crate::{Transport, address_of, wait_until};
 
 /// Which way bytes travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +39,9 @@ struct ProxyState {
     /// Connections with an index below this are held.
     held: usize,
     replies_held: bool,
+    /// The bytes that are being held.
+    held_bytes: usize,
+    refuses: bool,
     split: Option<fastrand::Rng>,
     damage: Option<(Direction, usize)>,
     flipped: usize,
@@ -118,6 +121,22 @@ impl Proxy {
         state.held = state.connections.len();
     }
 
+    /// Waits until some bytes are being held.
+    #[track_caller]
+    pub fn wait_until_holding(&self) {
+        wait_until("the proxy to hold something", || {
+            self.shared.lock().held_bytes > 0
+        });
+    }
+
+    /// Closes every connection and each new one, or accepts new ones again.
+    pub fn refuse(&self, refuses: bool) {
+        self.shared.lock().refuses = refuses;
+        if refuses {
+            self.cut();
+        }
+    }
+
     /// Holds only what the target sends.
     pub fn hold_replies(&self) {
         self.shared.lock().replies_held = true;
@@ -163,6 +182,9 @@ impl SharedState {
     fn join(self: &Arc<Self>, host: TcpStream, target: SocketAddr) -> io::Result<()> {
         let target = TcpStream::connect(target)?;
         let mut state = self.lock();
+        if state.refuses {
+            return Ok(());
+        }
         let index = state.connections.len();
         for (direction, from, to) in [
             (Direction::ToTarget, &host, &target),
@@ -184,12 +206,15 @@ impl SharedState {
         loop {
             let length = from.read(&mut buffer).unwrap_or(0);
             let segment = &mut buffer[..length];
+            let mut state = self.lock();
+            state.held_bytes += length;
             let mut state = self
                 .released
-                .wait_while(self.lock(), |state| {
+                .wait_while(state, |state| {
                     index < state.held || (state.replies_held && direction == Direction::ToHost)
                 })
                 .unwrap();
+            state.held_bytes -= length;
             state.damage(direction, segment);
             if let Some(edit) = state.edit_identify {
                 identify_data_in(segment).map(edit);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use farblock_common::units::{UnitError, parse_duration};
 use farblock_common::wire::extensions::Extensions;
-use farblock_initiator::{ConnectError, ConnectErrorKind, Nqn, Options, Secret};
+use farblock_initiator::{ConnectError, ConnectErrorKind, Nqn, Options, PathPolicy, Secret, Url};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{ErrorKind, Failure, Outcome};
@@ -20,6 +20,12 @@ pub struct Connection {
     #[arg(long, value_name = "NQN")]
     hostnqn: Option<Nqn>,
 
+    /// A further path to the same volume, over either transport. Give it once for each.
+    #[arg(long, value_name = "URL")]
+    pub path: Vec<Url>,
+    /// Which path each request takes [default: failover]
+    #[arg(long, value_name = "POLICY")]
+    path_policy: Option<Policy>,
     /// The local address to connect from.
     #[arg(long, value_name = "ADDRESS")]
     host_traddr: Option<IpAddr>,
@@ -68,6 +74,26 @@ pub struct Connection {
     /// Do without these extensions, as in immediate:bundles.
     #[arg(long, value_name = "LIST", value_delimiter = ':')]
     disable_extensions: Vec<Extension>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Policy {
+    /// The first that is up, in the order given.
+    Failover,
+    /// Each in turn.
+    RoundRobin,
+    /// The one with the fewest commands outstanding.
+    QueueDepth,
+}
+
+impl From<Policy> for PathPolicy {
+    fn from(policy: Policy) -> Self {
+        match policy {
+            Policy::Failover => Self::Failover,
+            Policy::RoundRobin => Self::RoundRobin,
+            Policy::QueueDepth => Self::QueueDepth,
+        }
+    }
 }
 
 /// An extension that depends on the RDMA cards, and that no promise about faults rests on.
@@ -128,6 +154,8 @@ impl Connection {
         };
         let mut options = Options::default();
         options.host_nqn.clone_from(&self.hostnqn);
+        options.paths.clone_from(&self.path);
+        options.path_policy = self.path_policy.map_or(options.path_policy, Into::into);
         options.host_address = self.host_traddr;
         options.io_queues = self.nr_io_queues.unwrap_or(options.io_queues);
         options.queue_size = self.queue_size.unwrap_or(options.queue_size);

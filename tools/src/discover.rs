@@ -5,7 +5,7 @@ use farblock_common::units::format_size;
 use farblock_initiator::{Listing, Url};
 
 use crate::connection::{Connection, connect_failure};
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::output;
 
 #[derive(Debug, clap::Args)]
@@ -19,6 +19,11 @@ pub struct DiscoverArgs {
 
 impl DiscoverArgs {
     pub fn run(self) -> Outcome {
+        if !self.connection.path.is_empty() {
+            return Err(Failure::usage(
+                "discover asks one address; drop --path, and run it for each",
+            ));
+        }
         let options = self.connection.options()?;
         let volumes =
             farblock_initiator::discover(&self.url, &options).map_err(|e| connect_failure(&e))?;

@@ -1,51 +1,22 @@
-//! Prepares a controller for I/O queues: extensions, the fence, the volume's identity, the claim and
-//! the limits.
+//! Agrees with a controller on extensions, notices, limits and the number of I/O queues.
 
-use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use farblock_common::wire::extensions::{Claimed, Extensions, SessionId};
+use farblock_common::wire::extensions::Extensions;
 use farblock_common::wire::{
-    AdminCommand, Cns, CommandSetLimits, ControllerId, FeatureId, NamespaceId, Notices,
-    OptionalCommands, QueueCounts, SglSupport, Version,
+    Cns, CommandSetLimits, ControllerId, FeatureId, NamespaceId, Notices, OptionalCommands,
+    QueueCounts, SglSupport, Version,
 };
 use tracing::{Span, debug};
 
-use super::claim::claim;
+use super::EnabledController;
 use super::lifetime::max_lifetime;
-use super::namespaces::check_same_volume;
-use super::{EnabledController, NamespaceInfo, scan_namespaces};
 use crate::ConnectErrorKind::{Protocol, Unsupported};
 use crate::Transport;
 use crate::fabrics::{Result, TransportId};
 
 /// Larger requests are split even if MDTS allows them, so that their parts overlap in time.
 const MAX_TRANSFER: u32 = 1 << 20;
-
-/// What earlier controllers of the path require of a new one.
-pub(crate) struct ReconnectParams {
-    pub session_id: SessionId,
-    /// The namespaces found so far. The new controller must have at least one of them.
-    pub known: Vec<NamespaceInfo>,
-    /// True if the session will never write.
-    pub read_only: bool,
-    /// The generation of the session's last claim, which is 0 if its target took none. `None` until
-    /// the session has been a writer.
-    pub generation: Option<u32>,
-    pub unfenced: Option<UnfencedWrites>,
-    /// True only in the simulator's test that a missing fence is detected.
-    pub skip_fence: bool,
-}
-
-/// Writes that were in flight on a lost controller, and that the target may still execute.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct UnfencedWrites {
-    /// When that controller's Keep Alive Timer is certain to have expired.
-    pub until: Instant,
-    /// That controller's address, if it was given the session id. A Fence command at the same address
-    /// then ends it. Another address may be another machine's.
-    pub fenceable_at: Option<SocketAddr>,
-}
 
 /// The size limits of one I/O command.
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +31,7 @@ pub(crate) struct CommandLimits {
 
 /// What a thread needs to connect I/O queues to a controller and to use them.
 pub(crate) struct ControllerInfo {
+    pub transport: Transport,
     pub transport_id: TransportId,
     pub id: ControllerId,
     /// The admin queue's RDMA device.
@@ -70,68 +42,28 @@ pub(crate) struct ControllerInfo {
     pub queue_size: u16,
     /// The most in-capsule data on an I/O queue, in bytes.
     pub in_capsule: u32,
-    pub claimed: Option<Claimed>,
+    pub reports_ana: bool,
+    /// Whether payloads are checked: by an extension over RDMA, and by digests over TCP.
+    pub checksums: bool,
     /// How long the controller can go on executing commands after the host's last.
     pub max_lifetime: Duration,
     pub span: Span,
 }
 
-/// The result of [`configure`].
-pub(crate) struct Configuration {
-    pub info: ControllerInfo,
-    pub namespaces: Vec<NamespaceInfo>,
-    /// True if the controller sends Namespace Attribute Changed notices.
-    pub sends_notices: bool,
-}
-
-/// Prepares a controller for the I/O queues of `channels` channels. On success, no write that was
-/// sent to an earlier controller of the path can execute any more.
+/// Prepares a controller, which has granted `extensions`, for the I/O queues of `channels` channels.
 pub(crate) async fn configure(
     controller: &EnabledController,
-    reconnect: &ReconnectParams,
+    extensions: Extensions,
     channels: u16,
-) -> Result<Configuration> {
+) -> Result<ControllerInfo> {
     let span = &controller.span;
-    let extensions = negotiate_extensions(controller, reconnect.read_only).await?;
-    debug!(parent: span, ?extensions, "extensions negotiated");
-    let can_fence = extensions.contains(Extensions::FENCE);
-    if can_fence && !reconnect.skip_fence {
-        // The first release's target keeps only the last id.
-        let alias = controller
-            .options()
-            .session_alias
-            .map(|id| SessionId(id.as_u128()));
-        for session in alias.into_iter().chain([reconnect.session_id]) {
-            let response = controller.execute(AdminCommand::Fence(session)).await?;
-            response.require_success("to fence the last connection")?;
-        }
-        debug!(parent: span, "earlier controllers fenced");
-    }
-    // Before the scan, so that every later change causes a notice.
-    let sends_notices = enable_notices(controller).await?;
-    let namespaces = scan_namespaces(controller, extensions).await?;
-    check_same_volume(controller, &namespaces, &reconnect.known)?;
-    let mut claimed = None;
-    if extensions.contains(Extensions::OWNERSHIP) {
-        claimed = claim(controller, reconnect.generation).await?;
-    }
     let limits = command_limits(controller).await?;
-
-    // Before the I/O queues connect: a farblock target delays new I/O queues for the disk writes
-    // of a controller that has ended, but not for those of a controller that ends later.
-    if let Some(unfenced) = reconnect.unfenced
-        && !reconnect.skip_fence
-        && !(can_fence && unfenced.fenceable_at == Some(controller.transport_id.peer))
-    {
-        let remaining = unfenced.until - controller.client().now();
-        debug!(parent: span, ?remaining, "waiting for the lost controller's KATO to expire");
-        controller.client().sleep_until(unfenced.until).await?;
-    }
     let queues_per_channel = allocate_io_queues(controller, channels).await?;
     let queue_size = queue_size(controller)?;
     debug!(parent: span, queues_per_channel, queue_size, ?limits, "controller configured");
     let device = (controller.client().queues().device()).map(Into::into);
-    let info = ControllerInfo {
+    Ok(ControllerInfo {
+        transport: controller.client().params().url.transport,
         transport_id: controller.transport_id.clone(),
         id: controller.id,
         device,
@@ -140,25 +72,24 @@ pub(crate) async fn configure(
         queues_per_channel,
         queue_size,
         in_capsule: in_capsule_size(controller),
-        claimed,
+        reports_ana: controller.reports_ana(),
+        checksums: controller.options().checksums,
         max_lifetime: max_lifetime(controller).await?,
         span: span.clone(),
-    };
-    Ok(Configuration {
-        info,
-        namespaces,
-        sends_notices,
     })
 }
 
 /// Enables the extensions that both ends and both RDMA devices support.
-async fn negotiate_extensions(
+pub(crate) async fn negotiate_extensions(
     controller: &EnabledController,
     read_only: bool,
 ) -> Result<Extensions> {
     let options = controller.options();
     let device = (controller.client().queues().device()).map(|device| device.limits());
-    let mut wanted = Extensions::FENCE | Extensions::CACHE_EPOCH | Extensions::ALLOCATION;
+    let mut wanted = Extensions::FENCE
+        | Extensions::CACHE_EPOCH
+        | Extensions::ALLOCATION
+        | Extensions::MULTIPATH;
     wanted.set(Extensions::READ_ONLY, read_only);
     wanted.set(Extensions::OWNERSHIP, !read_only);
     if let Some(device) = device {
@@ -185,13 +116,15 @@ async fn negotiate_extensions(
             "checksums over RDMA are an extension; drop --no-extensions or --checksums"
         }));
     }
+    debug!(parent: &controller.span, extensions = ?granted, "extensions negotiated");
     Ok(granted)
 }
 
-/// Enables Namespace Attribute Notices in the Asynchronous Event Configuration, if OAES has them.
-async fn enable_notices(controller: &EnabledController) -> Result<bool> {
-    let wanted = Notices::NAMESPACE_CHANGED;
-    if !controller.identify.oaes.contains(wanted) {
+/// Enables those of the Namespace Attribute and ANA Change notices that OAES has. Returns true if
+/// the controller will send any.
+pub(crate) async fn enable_notices(controller: &EnabledController) -> Result<bool> {
+    let wanted = (Notices::NAMESPACE_CHANGED | Notices::ANA_CHANGED) & controller.identify.oaes;
+    if wanted.is_empty() {
         return Ok(false);
     }
     let response = controller.set_feature(FeatureId::ASYNC_EVENTS, wanted.bits());

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use farblock_common::wire::{
     AdminCommand, Cap, Cc, Cns, ControllerId, Csts, FabricsCommand, FeatureId, IDENTIFY_SIZE,
-    IdentifyController, LogId, NamespaceId, Property, QueueId, Status, Version,
+    IdentifyController, LogId, MultipathFlags, NamespaceId, Notices, Property, QueueId, Status,
+    Version,
 };
 use tracing::{Span, debug, debug_span};
 use zerocopy::FromBytes;
@@ -80,7 +81,7 @@ impl EnabledController {
         Ok(controller)
     }
 
-    pub(super) fn client(&self) -> &CommandClient {
+    pub fn client(&self) -> &CommandClient {
         &self.admin.client
     }
 
@@ -90,6 +91,14 @@ impl EnabledController {
 
     pub fn is_farblock(&self) -> bool {
         self.identify.offer.extensions().is_some()
+    }
+
+    pub fn reports_ana(&self) -> bool {
+        self.identify.cmic.contains(MultipathFlags::ANA)
+    }
+
+    pub fn has_ana_notices(&self) -> bool {
+        self.identify.oaes.contains(Notices::ANA_CHANGED)
     }
 
     async fn get_property(&self, property: Property) -> Result<Response> {
@@ -202,10 +211,10 @@ impl EnabledController {
         self.execute(command).await
     }
 
-    /// Submits an Asynchronous Event Request (NVMe Base 2.0, section 5.2), which has no timeout.
-    pub fn submit_aer(&self) -> AwaitedCommand {
-        let sqe = AdminCommand::AsyncEventRequest.encode();
-        self.client().submit(self.queue, sqe, Payload::None)
+    /// Submits a command that has no data and no timeout.
+    pub fn submit(&self, command: AdminCommand) -> AwaitedCommand {
+        self.client()
+            .submit(self.queue, command.encode(), Payload::None)
     }
 
     /// Sets CC.SHN, and waits for CSTS.SHST (NVMe Base 2.0, section 3.6.2). Errors are ignored, since

@@ -27,18 +27,20 @@ pub(super) async fn max_lifetime(controller: &EnabledController) -> Result<Durat
     Ok(after_loss(
         in_force.max(controller.options().keep_alive),
         &controller.identify,
+        controller.options().paths.is_empty(),
     ))
 }
 
 /// NVMe Base 2.1, section 9.6.2.
-fn after_loss(kato: Duration, identify: &IdentifyController) -> Duration {
+fn after_loss(kato: Duration, identify: &IdentifyController, is_only_path: bool) -> Duration {
     let step = GRANULARITY_UNIT * identify.kas.get().max(1).into();
     let steps = u32::try_from(kato.as_nanos().div_ceil(step.as_nanos()));
     let total_timeout = step * steps.unwrap_or(u32::MAX);
     let is_traffic_based = (identify.ctratt).contains(ControllerAttributes::TRAFFIC_KEEPS_ALIVE);
     let quiesce_time = match identify.cqt.get() {
-        // A farblock target holds a new I/O queue back until the old ones have drained.
-        0 if identify.offer.extensions().is_some() => Duration::ZERO,
+        // A farblock target holds a new I/O queue back until the old ones have drained. Those of
+        // another path are not new.
+        0 if is_only_path && identify.offer.extensions().is_some() => Duration::ZERO,
         0 => DEFAULT_QUIESCE_TIME,
         ms => Duration::from_millis(ms.into()),
     };
@@ -56,7 +58,7 @@ mod tests {
         let seconds = |kato, edit: fn(&mut IdentifyController)| {
             let mut identify = IdentifyController::default();
             edit(&mut identify);
-            after_loss(Duration::from_secs(kato), &identify).as_secs()
+            after_loss(Duration::from_secs(kato), &identify, true).as_secs()
         };
         assert_eq!(seconds(5, |spdk| spdk.kas.set(100)), 2 * 10 + 10);
         assert_eq!(

@@ -135,5 +135,6 @@ async fn connect_first(
             return Err(error);
         }
     }
-    Err(best.unwrap_or_else(|| Unreachable.because("the host's name has no address")))
+    let host = &admin.client.params().url.host;
+    Err(best.unwrap_or_else(|| Unreachable.because(format_args!("the host {host} has no address"))))
 }

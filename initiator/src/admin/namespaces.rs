@@ -2,13 +2,14 @@
 
 use farblock_common::wire::extensions::{Extensions, VolumeFlags};
 use farblock_common::wire::{
-    AsyncEvent, BlockSize, Cns, Deallocation, IDENTIFY_SIZE, IdentifyNamespace,
+    AnaState, AsyncEvent, BlockSize, Cns, Deallocation, IDENTIFY_SIZE, IdentifyNamespace, LogId,
     NamespaceAttributes, NamespaceDescriptors, NamespaceId, NamespaceList, OptionalCommands,
     Version,
 };
 use tracing::debug;
 
 use super::EnabledController;
+use super::ana::read_ana_log;
 use crate::ConnectErrorKind::{Displaced, NoSuchVolume, Protocol, WrongVolume};
 use crate::Namespace;
 use crate::fabrics::Result;
@@ -27,6 +28,8 @@ pub(crate) struct NamespaceInfo {
     pub cache_epoch: Option<u64>,
     /// With the allocation extension, NUSE in bytes.
     pub allocated: Option<u64>,
+    /// The state on the controller that was scanned, if its ANA log has the namespace.
+    pub ana_state: Option<AnaState>,
     identifiers: NamespaceDescriptors,
     /// The subsystem's serial number, for a namespace without a UUID, NGUID or EUI64.
     serial: Option<String>,
@@ -57,10 +60,19 @@ impl Punch {
 impl NamespaceInfo {
     /// True if this is the namespace `earlier`, at the same size or larger.
     pub fn is_same_as(&self, earlier: &Self) -> bool {
-        self.namespace.id == earlier.namespace.id
-            && (self.identifiers, &self.serial) == (earlier.identifiers, &earlier.serial)
-            && self.block_size == earlier.block_size
-            && self.namespace.size >= earlier.namespace.size
+        self.has_identity_of(earlier) && self.namespace.size >= earlier.namespace.size
+    }
+
+    /// True if both are one namespace, whatever their sizes.
+    pub fn has_identity_of(&self, other: &Self) -> bool {
+        self.namespace.id == other.namespace.id
+            && (self.identifiers, &self.serial) == (other.identifiers, &other.serial)
+            && self.block_size == other.block_size
+    }
+
+    /// False if the ANA state rules out I/O through the controller that was scanned.
+    pub fn is_usable(&self) -> bool {
+        self.ana_state.is_none_or(AnaState::is_usable)
     }
 
     /// A farblock target keeps a volume's UUID and changes its NGUID when it replaces the contents.
@@ -70,11 +82,13 @@ impl NamespaceInfo {
     }
 }
 
-/// The usable namespaces among the controller's first 1024.
+/// The namespaces of plain blocks among the controller's first 1024.
 pub(crate) async fn scan_namespaces(
     controller: &EnabledController,
     extensions: Extensions,
 ) -> Result<Vec<NamespaceInfo>> {
+    // First, since a cache epoch counts only if the namespace was accessible when it was read.
+    let ana_log = read_ana_log(controller).await?;
     let mut list: Option<NamespaceList> = None;
     if controller.version >= Version::new(1, 1, 0) {
         let identify = controller.try_identify(Cns::ACTIVE_NAMESPACES, NamespaceId::NONE);
@@ -88,7 +102,7 @@ pub(crate) async fn scan_namespaces(
     };
     let mut all = Vec::new();
     for id in ids {
-        all.extend(identify_namespace(controller, id, extensions).await?);
+        all.extend(identify_namespace(controller, id, extensions, ana_log.state_of(id)).await?);
     }
     // A caller that named a UUID must not be able to write to another namespace of the subsystem.
     let wanted = controller.options().uuid;
@@ -100,21 +114,20 @@ pub(crate) async fn scan_namespaces(
     Ok(all)
 }
 
-/// Reads the event's log page, which unmasks that type of event (NVMe Base 2.0, section 5.2), and
-/// scans the namespaces again.
-pub(crate) async fn rescan_namespaces(
-    controller: &EnabledController,
-    event: AsyncEvent,
-    extensions: Extensions,
-) -> Result<Vec<NamespaceInfo>> {
+/// Reads the event's log page, which unmasks that type of event (NVMe Base 2.0, section 5.2). The
+/// ANA log is left to the scan that follows.
+pub(crate) async fn unmask_event(controller: &EnabledController, event: AsyncEvent) -> Result<()> {
     debug!(parent: &controller.span, ?event, "AER completed");
-    let log_page = controller.get_log_page(event.log(), 0, IDENTIFY_SIZE);
-    log_page.await?;
-    scan_namespaces(controller, extensions).await
+    if event.log() != LogId::ANA {
+        controller
+            .get_log_page(event.log(), 0, IDENTIFY_SIZE)
+            .await?;
+    }
+    Ok(())
 }
 
 /// Fails unless `found` has the UUID that the options ask for, and one of the `known` namespaces.
-pub(super) fn check_same_volume(
+pub(crate) fn check_same_volume(
     controller: &EnabledController,
     found: &[NamespaceInfo],
     known: &[NamespaceInfo],
@@ -152,6 +165,7 @@ async fn identify_namespace(
     controller: &EnabledController,
     id: NamespaceId,
     extensions: Extensions,
+    ana_state: Option<AnaState>,
 ) -> Result<Option<NamespaceInfo>> {
     let data: Option<IdentifyNamespace> = controller.identify(Cns::NAMESPACE, id).await?;
     let Some(data) = data.filter(|data| data.is_active() && data.format().ms.get() == 0) else {
@@ -185,6 +199,7 @@ async fn identify_namespace(
         cache_epoch: (extensions.contains(Extensions::CACHE_EPOCH)).then(|| data.cache_epoch.get()),
         allocated: (block_size.to_bytes(data.nuse.get()))
             .filter(|_| extensions.contains(Extensions::ALLOCATION)),
+        ana_state,
         identifiers,
         serial: (identifiers == NamespaceDescriptors::default())
             .then(|| controller.identify.sn.to_string()),

@@ -12,7 +12,7 @@ use crate::Error;
 use crate::admin::{CommandLimits, NamespaceInfo, Punch};
 use crate::memory::ChannelMemory;
 use crate::transport::{Operation, Payload};
-use crate::volume::{AssociationId, FlushMark};
+use crate::volume::{AssociationId, FlushMark, PathId};
 
 /// No buffer limits the size of a discard or a zeroing, and one such command can take a disk
 /// seconds. These two limits keep other requests from starving, and commands from timing out.
@@ -94,6 +94,11 @@ pub(super) struct Job {
     /// A lost association that may still execute the job's writes. Until that has been fenced, the
     /// job submits nothing and its range lock stays held.
     pub unfenced: Option<AssociationId>,
+    /// A lost path whose queues may still store into the job's buffer. Until they have drained, the job
+    /// submits nothing.
+    pub undrained: Option<PathId>,
+    /// The path on which the job's last attempt failed, so that the next prefers another.
+    pub failed_on: Option<PathId>,
     pub failure: Option<Failure>,
     pub retries: u32,
     /// When the job was first delayed by a lost connection or another outage.
@@ -131,6 +136,8 @@ impl Job {
             pending_grants: 0,
             sent_on: None,
             unfenced: None,
+            undrained: None,
+            failed_on: None,
             failure: None,
             retries: 0,
             first_interrupted: None,
@@ -152,7 +159,7 @@ impl Job {
     /// True if the job may submit a command at once.
     pub fn can_submit(&self) -> bool {
         self.has_more()
-            && (self.pending_grants == 0 && self.unfenced.is_none())
+            && (self.pending_grants == 0 && self.unfenced.is_none() && self.undrained.is_none())
             && (self.buffer.is_some() || self.in_flight < MAX_BUFFERLESS_COMMANDS)
     }
 

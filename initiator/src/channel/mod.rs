@@ -7,6 +7,7 @@ mod job_table;
 mod path;
 mod retry;
 mod scheduler;
+mod selector;
 mod validate;
 
 use std::sync::Arc;
@@ -112,6 +113,15 @@ impl Channel {
         let (entries, namespaces) = (volume.namespaces.entries(), volume.namespaces.public());
         self.scheduler.set_namespaces(entries.to_vec());
         self.volume_state = volume.state();
+        let fenced: Vec<_> = volume
+            .paths()
+            .iter()
+            .map(PathState::fenced_generation)
+            .collect();
+        let mut fenced_locks = Vec::new();
+        for path in self.volume.paths() {
+            fenced_locks.extend(volume.path(path).take_fenced_locks());
+        }
         drop(volume);
 
         if namespaces != self.namespaces {
@@ -121,6 +131,7 @@ impl Channel {
         for (index, event) in events.into_iter().enumerate() {
             self.handle_path_event(index, event);
         }
+        self.scheduler.resume_fenced(&fenced, &fenced_locks);
         match self.volume_state {
             State::Closed => self.abort_close(),
             State::Failed => self.scheduler.fail_all(Error::Disconnected),
@@ -141,9 +152,13 @@ impl Channel {
 
     fn handle_path_event(&mut self, index: usize, event: Option<PathEvent>) {
         match event {
-            Some(PathEvent::Live(id, fenced_locks)) => self.scheduler.resume(id.path, fenced_locks),
+            Some(PathEvent::Suspended(id)) => {
+                self.scheduler.divert(id, self.now);
+                self.paths[index].report_idle();
+            }
+            Some(PathEvent::Drained(path)) => self.scheduler.resume_drained(path),
             Some(PathEvent::Lost(association)) => {
-                let has_live_path = self.paths.iter().any(PathQueues::is_live);
+                let has_live_path = self.paths.iter().any(|path| path.active().is_some());
                 let had_writes =
                     (self.scheduler).interrupt(association.id, has_live_path, self.now);
                 self.paths[index].report_loss(&association, had_writes, self.now);

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use farblock_common::counters::Stats;
 use farblock_common::units::format_duration;
+use farblock_common::wire::AnaState;
 use farblock_common::wire::extensions::{Access, Extensions};
 use tracing::debug;
 
@@ -19,7 +20,7 @@ use crate::fabrics::{CommandClient, Result, Task};
 use crate::memory::ChannelMemory;
 use crate::reactor::Reactor;
 use crate::volume::{
-    Association, AssociationId, ChannelId, PathId, QueueStatus, RangeLock, Volume, VolumeState,
+    Association, AssociationId, ChannelId, PathId, QueueStatus, Volume, VolumeState,
 };
 
 /// An I/O command that takes longer fails the controller, like Linux's `nvme_core.io_timeout`.
@@ -38,28 +39,37 @@ pub(super) struct PathQueues {
 enum Phase {
     Disconnected,
     Connecting(Arc<Association>, Task<Result<Access>>),
-    /// Waits for the other channels to connect.
+    /// Waits for the path to become active.
     Connected(Arc<Association>),
     Live(LivePath),
     Draining,
 }
 
-/// A path on which the channel may submit commands.
+/// A path on which the channel may submit commands, or has.
 pub(super) struct LivePath {
     pub association: Arc<Association>,
     /// The controller's limits, less any optional command that it has since rejected.
     pub limits: Cell<CommandLimits>,
+    /// Set when a command has failed with an ANA status.
+    pub has_ana_error: Cell<bool>,
+    /// False while the path is a standby.
+    is_active: bool,
+    /// By index in the volume's namespace table.
+    ana_states: Vec<AnaState>,
     /// No command times out before this.
     next_timeout_check: Instant,
 }
 
 /// A change that the scheduler must act on.
 pub(super) enum PathEvent {
-    /// The path is live, and its fence has made these range locks unnecessary.
-    Live(AssociationId, Vec<RangeLock>),
+    /// The path has become a standby, and its commands in flight will still complete. The channel must
+    /// answer with [`PathQueues::report_idle`].
+    Suspended(AssociationId),
     /// The path was live, and none of its commands will complete. The channel must answer with
     /// [`PathQueues::report_loss`].
     Lost(Arc<Association>),
+    /// The path's closed queues no longer touch any memory.
+    Drained(PathId),
 }
 
 impl PathQueues {
@@ -82,15 +92,16 @@ impl PathQueues {
         }
     }
 
-    pub fn live(&self) -> Option<&LivePath> {
+    fn live(&self) -> Option<&LivePath> {
         match &self.phase {
             Phase::Live(live) => Some(live),
             _ => None,
         }
     }
 
-    pub fn is_live(&self) -> bool {
-        self.live().is_some()
+    /// The path, if the channel may submit commands on it.
+    pub fn active(&self) -> Option<&LivePath> {
+        self.live().filter(|live| live.is_active)
     }
 
     pub fn is_drained(&self) -> bool {
@@ -100,7 +111,7 @@ impl PathQueues {
     /// Follows what the path's controller, or another channel, has published.
     pub fn sync(&mut self, volume: &mut VolumeState) -> Option<PathEvent> {
         let path = volume.path(self.path);
-        match &self.phase {
+        match &mut self.phase {
             Phase::Disconnected => {
                 let association = path.join(self.channel)?;
                 let client = self.client.clone();
@@ -110,16 +121,14 @@ impl PathQueues {
             }
             Phase::Draining => None,
             _ if !path.has_association() => self.disconnect(),
-            Phase::Connected(association) if path.is_live() => {
-                let id = association.id;
-                self.phase = Phase::Live(LivePath {
-                    limits: Cell::new(association.controller.limits),
-                    association: Arc::clone(association),
-                    next_timeout_check: self.client.now() + COMMAND_TIMEOUT,
-                });
-                Some(PathEvent::Live(id, path.take_fenced_locks(id.generation)))
+            Phase::Connected(association) if path.is_active() => {
+                let mut live = LivePath::new(association, self.client.now());
+                live.sync(volume, self.channel);
+                self.phase = Phase::Live(live);
+                None
             }
-            _ => None,
+            Phase::Live(live) => live.sync(volume, self.channel),
+            Phase::Connecting(..) | Phase::Connected(_) => None,
         }
     }
 
@@ -144,31 +153,32 @@ impl PathQueues {
             Phase::Connecting(association, connect) => {
                 let (result, association) = (connect.poll()?, Arc::clone(association));
                 result.map(|access| {
-                    self.set_phase(
-                        Phase::Connected(association),
-                        QueueStatus::Connected(access),
-                    );
+                    (self.phase, self.made_progress) = (Phase::Connected(association), true);
+                    (self.volume)
+                        .update(|state| state.path(self.path).set_connected(self.channel, access));
                 })
             }
             Phase::Connected(_) => self.client.check(),
             Phase::Live(live) => {
                 if responded {
                     live.association.record_response(self.channel, now);
+                    if live.has_ana_error.take() && live.is_active {
+                        self.volume.update(|state| state.suspend(self.path, now));
+                    }
                 }
                 (self.client.check()).and_then(|()| live.check_timeouts(&self.client, now))
             }
             Phase::Draining => {
-                if self.client.try_reset() {
-                    self.set_phase(Phase::Disconnected, QueueStatus::Disconnected);
-                }
-                Ok(())
+                self.client.try_reset().then_some(())?;
+                (self.phase, self.made_progress) = (Phase::Disconnected, true);
+                self.set_status(QueueStatus::Disconnected);
+                return Some(PathEvent::Drained(self.path));
             }
         };
         self.fail(result.err()?)
     }
 
-    fn set_phase(&mut self, phase: Phase, status: QueueStatus) {
-        (self.phase, self.made_progress) = (phase, true);
+    fn set_status(&self, status: QueueStatus) {
         (self.volume).update(|state| state.path(self.path).set_queue_status(self.channel, status));
     }
 
@@ -200,14 +210,19 @@ impl PathQueues {
         }
     }
 
+    /// Tells the controllers that the channel counts no more writes of a path that is suspended.
+    pub fn report_idle(&self) {
+        self.set_status(QueueStatus::Idle);
+    }
+
     /// Tells the controller whether the lost association had writes of this channel in flight.
     pub fn report_loss(&self, association: &Arc<Association>, had_writes: bool, now: Instant) {
         let (span, channel) = (&association.controller.span, self.channel.0);
         debug!(parent: span, channel, had_writes, "I/O stopped");
         (self.volume).update(|state| {
-            state
-                .path(self.path)
-                .record_loss(association, now, had_writes)
+            let path = state.path(self.path);
+            path.record_loss(association, now, had_writes);
+            path.set_queue_status(self.channel, QueueStatus::Idle);
         });
     }
 
@@ -226,6 +241,39 @@ impl PathQueues {
 }
 
 impl LivePath {
+    fn new(association: &Arc<Association>, now: Instant) -> Self {
+        Self {
+            association: Arc::clone(association),
+            limits: Cell::new(association.controller.limits),
+            has_ana_error: Cell::new(false),
+            is_active: false,
+            ana_states: Vec::new(),
+            next_timeout_check: now + COMMAND_TIMEOUT,
+        }
+    }
+
+    /// Copies whether the path is active, and its ANA states.
+    fn sync(&mut self, volume: &mut VolumeState, channel: ChannelId) -> Option<PathEvent> {
+        let id = self.association.id;
+        let (path, entries) = (
+            &volume.paths()[id.path.0],
+            volume.namespaces.entries().iter(),
+        );
+        self.ana_states = entries
+            .map(|it| path.ana_state_of(it.info.namespace.id))
+            .collect();
+        let was_active = std::mem::replace(&mut self.is_active, path.is_active());
+        if self.is_active {
+            (volume.path(id.path)).set_queue_status(channel, QueueStatus::Submitting);
+        }
+        (was_active && !self.is_active).then_some(PathEvent::Suspended(id))
+    }
+
+    /// The state of the namespace at this index of the volume's table.
+    pub fn ana_state(&self, namespace: usize) -> AnaState {
+        self.ana_states[namespace]
+    }
+
     fn check_timeouts(&mut self, client: &CommandClient, now: Instant) -> Result<()> {
         if now >= self.next_timeout_check {
             // Under a farblock target's rate limit, a command may wait long for those ahead of it.

@@ -15,10 +15,10 @@ use super::job::{Failure, Job, JobCommand, JobOp, Submitter};
 use super::job_table::JobTable;
 use super::path::{LivePath, PathQueues};
 use super::retry::{RetryPolicy, classify};
+use super::selector::PathSelector;
 use super::validate::{into_buffer, to_job, validate};
-use crate::fabrics::CommandClient;
 use crate::memory::ChannelMemory;
-use crate::transport::{CommandOwner, JobPart, Payload, QueueIndex};
+use crate::transport::{JobPart, Payload};
 use crate::volume::{AssociationId, ChannelId, NamespaceEntry, PathId, RangeLock, Volume};
 use crate::{Buffers, Error, Request};
 
@@ -28,6 +28,9 @@ pub(super) struct Scheduler {
     rmw_writes: VecDeque<(Key, JobCommand)>,
     /// Jobs that start again at the given time.
     retry_queue: Vec<(Instant, Key)>,
+    /// During a dispatch, the jobs that have started on a path whose queues are full.
+    passed_over: Vec<Key>,
+    selector: PathSelector,
     /// A copy of the volume's namespace table.
     namespaces: Vec<NamespaceEntry>,
     retry_policy: RetryPolicy,
@@ -39,41 +42,9 @@ pub(super) struct Scheduler {
     stats: Arc<Stats>,
 }
 
-/// A queue that has room for a command.
-struct Destination<'a> {
-    path: &'a LivePath,
-    client: &'a CommandClient,
-    queue: QueueIndex,
-}
-
-impl<'a> Destination<'a> {
-    /// Chooses the first live path with room or, for a job that has started, the job's own path.
-    fn choose(paths: &'a [PathQueues], job: &Job) -> Option<Self> {
-        paths.iter().find_map(|queues| {
-            let is_allowed =
-                |path: &&LivePath| job.sent_on.is_none_or(|id| id == path.association.id);
-            Some(Self {
-                path: queues.live().filter(is_allowed)?,
-                client: &queues.client,
-                queue: queues.client.queues().choose()?,
-            })
-        })
-    }
-
-    fn has(&self, extension: Extensions) -> bool {
-        (self.path.association.controller.extensions).contains(extension)
-    }
-
-    fn supports_atomic(&self, offset: u64) -> bool {
-        let queues = self.client.queues();
-        (queues.get(self.queue)).is_some_and(|queue| queue.supports_atomic(offset))
-    }
-
-    fn submit(&self, job: Key, command: JobCommand, now: Instant) {
-        let partial_block = command.partial_block;
-        let owner = CommandOwner::Job(JobPart { job, partial_block });
-        (self.client.queues()).submit(self.queue, owner, command.operation, command.payload, now);
-    }
+/// Makes a job start again, since its path cannot reach the namespace.
+fn inaccessible() -> Failure {
+    Failure::Outage(Error::from_status(Status::ANA_INACCESSIBLE))
 }
 
 impl Scheduler {
@@ -83,12 +54,15 @@ impl Scheduler {
         memory: ChannelMemory,
         stats: &Arc<Stats>,
     ) -> Self {
+        let options = &volume.params(PathId(0)).options;
         Self {
             jobs: JobTable::new(volume, channel, stats),
             rmw_writes: VecDeque::new(),
             retry_queue: Vec::new(),
             namespaces: Vec::new(),
-            retry_policy: RetryPolicy::new(volume.params(PathId(0)).options.loss_timeout),
+            passed_over: Vec::new(),
+            selector: PathSelector::new(options.path_policy),
+            retry_policy: RetryPolicy::new(options.loss_timeout),
             refusal: None,
             memory,
             volume: Arc::clone(volume),
@@ -164,13 +138,25 @@ impl Scheduler {
         self.jobs.take_grants();
         self.requeue_due_retries(now);
         self.dispatch_rmw_writes(paths, now);
+        self.dispatch_ready(paths, now);
+        while let Some(key) = self.passed_over.pop() {
+            self.jobs.ready.push_front(key);
+        }
+    }
+
+    fn dispatch_ready(&mut self, paths: &[PathQueues], now: Instant) {
         while let Some(&key) = self.jobs.ready.front() {
             let Some(job) = self.jobs.jobs.get_mut(key).filter(|job| job.can_submit()) else {
                 self.jobs.ready.pop_front();
                 continue;
             };
-            let Some(destination) = Destination::choose(paths, job) else {
-                return;
+            let Some(destination) = self.selector.choose(paths, job) else {
+                if job.sent_on.is_none() {
+                    return;
+                }
+                // The job's path may have fallen silent, and must not hold up the others.
+                self.passed_over.extend(self.jobs.ready.pop_front());
+                continue;
             };
             job.sent_on = Some(destination.path.association.id);
             let (entry, limits) = (
@@ -179,6 +165,9 @@ impl Scheduler {
             );
             match job.op {
                 _ if !entry.is_present => job.failure = Some(Failure::Fatal(Error::NoNamespace)),
+                _ if !destination.path.ana_state(job.namespace).is_usable() => {
+                    job.failure = Some(inaccessible());
+                }
                 JobOp::Atomic(_) if !destination.supports_atomic(job.range.start) => {
                     job.failure = Some(Failure::Fatal(Error::Unsupported));
                 }
@@ -202,6 +191,7 @@ impl Scheduler {
     fn requeue_due_retries(&mut self, now: Instant) {
         for (_, key) in (self.retry_queue).extract_if(.., |(due, _)| *due <= now) {
             if let Some(job) = self.jobs.jobs.get_mut(key) {
+                job.failed_on = job.sent_on.map(|id| id.path);
                 job.rewind();
                 self.jobs.ready.push_back(key);
             }
@@ -210,15 +200,16 @@ impl Scheduler {
 
     /// These go first, since they hold scratch memory that other jobs may be waiting for.
     fn dispatch_rmw_writes(&mut self, paths: &[PathQueues], now: Instant) {
-        while let Some((key, command)) = self.rmw_writes.pop_front() {
+        for _ in 0..self.rmw_writes.len() {
+            let (key, command) = self.rmw_writes.pop_front().expect("within the length");
             let job = &mut self.jobs.jobs[key];
-            if let Some(Failure::Fatal(_)) = job.failure {
+            if job.failure.is_some() {
                 job.in_flight -= 1;
                 self.finish_if_done(key, now);
-            } else if let Some(destination) = Destination::choose(paths, job) {
+            } else if let Some(destination) = self.selector.choose(paths, job) {
                 destination.submit(key, command, now);
             } else {
-                return self.rmw_writes.push_front((key, command));
+                self.rmw_writes.push_back((key, command));
             }
         }
     }
@@ -244,6 +235,9 @@ impl Scheduler {
                 let mut limits = path.limits.get();
                 job.failure = Some(classify(status, job.op, &mut limits));
                 path.limits.set(limits);
+                if status.is_ana_error() && path.association.controller.reports_ana {
+                    path.has_ana_error.set(true);
+                }
             }
             (Ok(()), Payload::FromTarget(span), None) => {
                 if let Some(start) = part.partial_block {
@@ -320,8 +314,22 @@ impl Scheduler {
         self.retry_queue.iter().map(|&(due, _)| due).min()
     }
 
+    /// Makes the jobs on a path that has become a standby start again, once their commands have
+    /// completed. Even one that succeeds does, since the next path may have another cache.
+    pub fn divert(&mut self, suspended: AssociationId, now: Instant) {
+        let is_running = |job: &Job| job.sent_on == Some(suspended) && job.failure.is_none();
+        for key in self.jobs.keys(is_running) {
+            let job = &mut self.jobs.jobs[key];
+            // An atomic must not be sent twice.
+            if job.in_flight == 0 || !matches!(job.op, JobOp::Atomic(_)) {
+                job.failure = Some(inaccessible());
+                self.finish_if_done(key, now);
+            }
+        }
+    }
+
     /// Rewinds the jobs that were running on a lost association. Returns true if any of their
-    /// commands may still change the volume. Such a write waits for [`Self::resume`].
+    /// commands may still change the volume. Such a write waits for [`Self::resume_fenced`].
     pub fn interrupt(&mut self, lost: AssociationId, has_live_path: bool, now: Instant) -> bool {
         // Without another path, the loss delays the jobs that have not started, too.
         let is_affected = |job: &Job| job.sent_on.map_or(!has_live_path, |id| id == lost);
@@ -336,6 +344,8 @@ impl Scheduler {
             let (in_flight, is_atomic) = (job.in_flight > 0, matches!(job.op, JobOp::Atomic(_)));
             if in_flight && (job.op.writes() || is_atomic) {
                 (job.unfenced, had_writes) = (Some(lost), true);
+            } else if in_flight && job.buffer.is_some() {
+                job.undrained = Some(lost.path);
             }
             // The timeout ends a command that breaks every connection that it is sent on.
             let waited = now - *job.first_interrupted.get_or_insert(now);
@@ -357,15 +367,29 @@ impl Scheduler {
         had_writes
     }
 
-    /// Restarts the writes that waited for `path` to be fenced, and releases `fenced_locks`.
-    pub fn resume(&mut self, path: PathId, fenced_locks: Vec<RangeLock>) {
+    /// Restarts the writes whose associations have been fenced, and releases `locks`. `fenced` has the
+    /// last such generation of each path.
+    pub fn resume_fenced(&mut self, fenced: &[u32], locks: &[RangeLock]) {
         for (key, job) in self.jobs.jobs.iter_mut() {
-            if job.unfenced.take_if(|lost| lost.path == path).is_some() {
+            if (job
+                .unfenced
+                .take_if(|lost| lost.generation <= fenced[lost.path.0]))
+            .is_some()
+            {
                 self.jobs.ready.push_back(key);
             }
         }
-        for lock in fenced_locks {
-            self.jobs.release(&lock);
+        for lock in locks {
+            self.jobs.release(lock);
+        }
+    }
+
+    /// Restarts the reads whose buffers the queues of `path` could still store into.
+    pub fn resume_drained(&mut self, path: PathId) {
+        for (key, job) in self.jobs.jobs.iter_mut() {
+            if job.undrained.take_if(|lost| *lost == path).is_some() {
+                self.jobs.ready.push_back(key);
+            }
         }
     }
 

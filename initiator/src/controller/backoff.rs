@@ -1,8 +1,10 @@
-//! The delay before each attempt to connect.
+//! The delay before each attempt to connect a path, or to make it active.
 
 use std::time::Duration;
 
 use farblock_common::wire::extensions::SessionId;
+
+use crate::volume::PathId;
 
 /// After an immediate first attempt, the delay doubles from the minimum to the maximum.
 const MIN_DELAY: Duration = Duration::from_millis(25);
@@ -19,10 +21,10 @@ pub(super) struct Backoff {
 
 impl Backoff {
     /// The session id seeds the jitter, so that a simulation is repeatable.
-    pub fn new(session_id: SessionId) -> Self {
+    pub fn new(session_id: SessionId, path: PathId) -> Self {
         Self {
             delay: Duration::ZERO,
-            jitter: fastrand::Rng::with_seed((session_id.0 >> 64) as u64),
+            jitter: fastrand::Rng::with_seed((session_id.0 >> 64) as u64 ^ path.0 as u64),
             completed_ios: 0,
         }
     }
@@ -34,11 +36,17 @@ impl Backoff {
         delay
     }
 
+    /// Makes the next attempt immediate.
+    pub fn reset(&mut self) {
+        self.delay = Duration::ZERO;
+    }
+
     /// Makes the next attempt immediate if the lost connection was stable or moved data.
-    pub fn connection_lost(&mut self, lifetime: Duration, completed_ios: u64) {
+    /// `completed_ios` counts those of all paths, so it speaks only for one that `was_used`.
+    pub fn connection_lost(&mut self, lifetime: Duration, completed_ios: u64, was_used: bool) {
         let moved_data = completed_ios > std::mem::replace(&mut self.completed_ios, completed_ios);
-        if lifetime >= MIN_STABLE_LIFETIME || moved_data {
-            self.delay = Duration::ZERO;
+        if lifetime >= MIN_STABLE_LIFETIME || moved_data && was_used {
+            self.reset();
         }
     }
 }

@@ -3,23 +3,25 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use farblock_common::wire::extensions::Extensions;
 use tracing::debug;
 
 use super::live::LiveController;
 use super::refresh::Refresher;
+use super::survey::Surveyor;
 use crate::ConnectError;
 use crate::admin::{
-    AdminQueue, EnabledController, LastLocation, NamespaceInfo, ReconnectParams, configure, locate,
-    relocate,
+    AdminQueue, EnabledController, LastLocation, configure, enable_notices, locate,
+    negotiate_extensions, relocate,
 };
 use crate::fabrics::{Result, poll_until};
-use crate::volume::{Association, AssociationId, PathId, Volume};
+use crate::volume::{Association, AssociationId, PathId, Survey, Volume};
 
 pub(super) struct Attempt {
     pub volume: Arc<Volume>,
     pub id: AssociationId,
     pub admin: AdminQueue,
-    /// `None` on the first attempt, which finds the subsystem from the URL.
+    /// `None` until the path has been connected. The attempt then finds the subsystem from the URL.
     pub last: Option<LastLocation>,
     pub refresher: Refresher,
     /// When the backoff ends.
@@ -28,17 +30,15 @@ pub(super) struct Attempt {
 
 impl Attempt {
     /// Returns once every channel has connected its I/O queues.
-    pub async fn run(self) -> Result<(LiveController, Vec<NamespaceInfo>)> {
+    pub async fn run(self) -> Result<(LiveController, Survey)> {
         disconnect(&self.volume, self.id.path, &self.admin).await;
         self.admin.client.sleep_until(self.start).await?;
+        if self.id.generation > 1 {
+            let (path, client) = (self.id.path, &self.admin.client);
+            self.refresher.run(&self.volume, path, client).await?;
+        }
         let controller = match &self.last {
-            Some(last) => {
-                (self
-                    .refresher
-                    .run(&self.volume, self.id.path, &self.admin.client))
-                .await?;
-                relocate(&self.admin, last).await?
-            }
+            Some(last) => relocate(&self.admin, last).await?,
             None => locate(&self.admin).await?,
         };
         let peer = controller.transport_id.peer;
@@ -49,47 +49,78 @@ impl Attempt {
     async fn connect_io_queues(
         &self,
         controller: EnabledController,
-    ) -> Result<(LiveController, Vec<NamespaceInfo>)> {
+    ) -> Result<(LiveController, Survey)> {
         let (volume, client) = (&self.volume, &self.admin.client);
         let (path, channels) = (self.id.path, volume.channel_count());
-        let reconnect = self.reconnect_params();
-        let configured = configure(&controller, &reconnect, channels).await?;
+        let read_only = volume.lock().namespaces.read_only;
+        let extensions = negotiate_extensions(&controller, read_only).await?;
+        // Before the scan, so that every later change causes a notice.
+        let sends_notices = enable_notices(&controller).await?;
+        let surveyor = Surveyor {
+            volume,
+            id: self.id,
+            controller: &controller,
+            extensions,
+        };
+        let survey = surveyor.prepare().await?;
+        self.outlast_lost_controller(&controller, extensions)
+            .await?;
 
-        let association = Association::new(self.id, configured.info, channels, client.now());
-        let association = Arc::new(association);
+        let info = configure(&controller, extensions, channels).await?;
+        let association = Arc::new(Association::new(self.id, info, channels, client.now()));
         volume.update(|state| state.path(path).publish(Arc::clone(&association)));
         // Each channel applies the connect timeout to its own queues.
-        let access = client.wait_for(None, || volume.lock().path(path).connected_access());
+        let are_connected = || {
+            volume
+                .lock()
+                .path(path)
+                .are_queues_connected()
+                .then_some(())
+        };
+        let connected = client.wait_for(None, are_connected).await;
         // Without Claim, this refusal is how a writer learns that it has lost the volume.
-        let was_owner = reconnect.generation.is_some() && controller.is_farblock();
-        let access = match access.await {
-            Err(error) if reconnect.read_only && error == ConnectError::in_use() => {
-                return Err(ConnectError::no_reader_beside_writer());
+        let was_owner = volume.lock().generation().is_some() && controller.is_farblock();
+        match connected {
+            Err(error) if read_only && error == ConnectError::in_use() => {
+                Err(ConnectError::no_reader_beside_writer())
             }
             Err(error) if was_owner && error == ConnectError::in_use() => {
-                return Err(ConnectError::displaced());
+                Err(ConnectError::displaced())
             }
-            result => result?.expect("there is no deadline"),
-        };
-
-        let mut live = LiveController::new(controller, association, access);
-        if configured.sends_notices {
-            live.submit_aer(client);
+            Err(error) => Err(error),
+            Ok(_) => Ok((
+                LiveController::new(volume, controller, association, sends_notices),
+                survey,
+            )),
         }
-        Ok((live, configured.namespaces))
     }
 
-    fn reconnect_params(&self) -> ReconnectParams {
-        let mut state = self.volume.lock();
-        let entries = state.namespaces.entries().iter();
-        ReconnectParams {
-            session_id: self.volume.session_id(),
-            known: entries.map(|entry| entry.info.clone()).collect(),
-            read_only: state.namespaces.read_only,
-            generation: state.generation,
-            unfenced: state.path(self.id.path).unfenced_writes(),
-            skip_fence: state.skip_fence,
+    /// Returns once no write that was sent to an earlier controller of the path can execute.
+    ///
+    /// This precedes the I/O queues: a farblock target delays new I/O queues for the disk writes of a
+    /// controller that has ended, but not for those of a controller that ends later.
+    async fn outlast_lost_controller(
+        &self,
+        controller: &EnabledController,
+        extensions: Extensions,
+    ) -> Result<()> {
+        let (volume, client, path) = (&self.volume, &self.admin.client, self.id.path);
+        let unfenced = || volume.lock().path(path).unfenced_writes();
+        let fenced_at =
+            (extensions.contains(Extensions::FENCE)).then_some(controller.transport_id.peer);
+        if let Some(writes) = unfenced()
+            && !volume.lock().skip_fence
+            && (fenced_at.is_none() || writes.fenceable_at != fenced_at)
+        {
+            let remaining = writes.until - client.now();
+            debug!(parent: &controller.span, ?remaining, "waiting for the lost controller's KATO to expire");
+            let is_fenced_elsewhere = || unfenced().is_none().then_some(());
+            client
+                .wait_for(Some(writes.until), is_fenced_elsewhere)
+                .await?;
         }
+        volume.update(|state| state.path(path).set_fenced(self.id.generation - 1));
+        Ok(())
     }
 }
 

@@ -1,79 +1,149 @@
-//! A controller that is serving I/O: keeps an AER outstanding, and rescans after each event.
+//! A controller whose I/O queues are connected: keeps an AER outstanding, surveys the volume again
+//! after each event, and fences other paths.
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
-use farblock_common::wire::AsyncEvent;
-use farblock_common::wire::extensions::Access;
+use farblock_common::wire::{AdminCommand, AnaState, AsyncEvent};
 
-use crate::ExtensionsInUse;
-use crate::admin::{EnabledController, NamespaceInfo, rescan_namespaces};
-use crate::fabrics::{AwaitedCommand, CommandClient, Result, Task};
-use crate::volume::Association;
+use super::backoff::Backoff;
+use super::fencer::Fencer;
+use super::survey::Surveyor;
+use crate::admin::EnabledController;
+use crate::fabrics::{AwaitedCommand, Result, Task};
+use crate::volume::{Association, Survey, Volume};
 
 pub(super) struct LiveController {
     pub controller: Rc<EnabledController>,
     pub association: Arc<Association>,
-    pub extensions: ExtensionsInUse,
+    volume: Arc<Volume>,
     events: Events,
+    survey: Option<Task<Result<Survey>>>,
+    /// When to survey the volume without an event.
+    survey_due: Option<Instant>,
+    backoff: Backoff,
+    fencer: Fencer,
 }
 
+#[derive(Clone, Copy)]
 enum Events {
     Disabled,
-    AwaitingAer(AwaitedCommand),
-    Rescanning(Task<Result<Vec<NamespaceInfo>>>),
+    Awaiting(AwaitedCommand),
+    /// The event waits for the next survey.
+    Received(AsyncEvent),
+    /// A survey reads the event's log page, and the next AER follows it.
+    Masked,
 }
 
 impl LiveController {
-    /// `access` is the one-sided access that every I/O queue has.
     pub fn new(
+        volume: &Arc<Volume>,
         controller: EnabledController,
         association: Arc<Association>,
-        access: Access,
+        sends_notices: bool,
     ) -> Self {
-        let mut extensions = ExtensionsInUse::from(association.controller.extensions);
-        extensions.one_sided_reads = access.contains(Access::READ);
-        extensions.atomics = access.contains(Access::ATOMIC);
-        // Over TCP, checksums are the standard's digests and not an extension.
-        extensions.checksums = controller.options().checksums;
-        Self {
+        let mut live = Self {
             controller: Rc::new(controller),
+            backoff: Backoff::new(volume.session_id(), association.id.path),
             association,
-            extensions,
+            volume: Arc::clone(volume),
             events: Events::Disabled,
+            survey: None,
+            survey_due: None,
+            fencer: Fencer::default(),
+        };
+        if sends_notices {
+            live.submit_aer();
         }
+        live
     }
 
-    pub fn submit_aer(&mut self, client: &CommandClient) {
-        self.events = match client.check() {
-            Ok(()) => Events::AwaitingAer(self.controller.submit_aer()),
+    /// Submits an Asynchronous Event Request (NVMe Base 2.0, section 5.2).
+    fn submit_aer(&mut self) {
+        self.events = match self.controller.client().check() {
+            Ok(()) => Events::Awaiting(self.controller.submit(AdminCommand::AsyncEventRequest)),
             Err(_) => Events::Disabled,
         };
     }
 
-    /// Returns the namespaces when a rescan ends, or the error with which the controller was lost.
-    pub fn poll(&mut self, client: &CommandClient) -> Result<Option<Vec<NamespaceInfo>>> {
+    /// True if a namespace waits for an ANA state that no notice may announce. The Change state is
+    /// polled, where Linux resets the controller after ANATT.
+    pub fn must_poll(&self, survey: &Survey) -> bool {
+        let has_notices =
+            self.controller.has_ana_notices() && !matches!(self.events, Events::Disabled);
+        let mut states = survey.namespaces.iter().filter_map(|info| info.ana_state);
+        states.any(|state| state == AnaState::Change || !(state.is_usable() || has_notices))
+    }
+
+    /// Acts on a change of the volume's state.
+    pub fn notify(&mut self, now: Instant) {
+        self.fencer.notify(now);
+        if (self.volume.lock().path(self.association.id.path)).take_survey_request() {
+            self.survey_due = Some(now);
+        }
+    }
+
+    /// Surveys again: at once the first time, and then after growing delays.
+    pub fn survey_again(&mut self, now: Instant) {
+        let due = now + self.backoff.next_delay();
+        self.survey_due = self.survey_due.into_iter().chain([due]).min();
+    }
+
+    /// Records that a survey has left nothing to wait for.
+    pub fn survey_succeeded(&mut self) {
+        self.backoff.reset();
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let survey = self.survey_due.filter(|_| self.survey.is_none());
+        survey.into_iter().chain(self.fencer.deadline()).min()
+    }
+
+    /// Returns a survey when it ends, or the error with which the controller was lost.
+    pub fn poll(&mut self, now: Instant) -> Result<Option<Survey>> {
+        let client = self.controller.client();
         client.check()?;
-        if let Events::AwaitingAer(aer) = self.events
+        self.fencer
+            .poll(&self.volume, &self.association, &self.controller)?;
+        if let Events::Awaiting(aer) = self.events
             && let Some(response) = client.take_response(aer)
         {
-            // After an error status, another AER would fail in the same way.
-            self.events = Events::Disabled;
-            if response.status.is_success() {
-                let event = AsyncEvent::decode(response.dw0());
-                let controller = Rc::clone(&self.controller);
-                let extensions = self.association.controller.extensions;
-                let rescan = async move { rescan_namespaces(&controller, event, extensions).await };
-                self.events = Events::Rescanning(Task::new(rescan));
+            self.events = match response.status.ok() {
+                Ok(()) => Events::Received(AsyncEvent::decode(response.dw0())),
+                // Another AER would fail in the same way.
+                Err(_) => Events::Disabled,
+            };
+            self.survey_due = Some(now);
+        }
+        if self.survey.is_none() && self.survey_due.take_if(|due| *due <= now).is_some() {
+            self.start_survey();
+        }
+        let survey = self.survey.as_mut().and_then(Task::poll).transpose()?;
+        if survey.is_some() {
+            self.survey = None;
+            if let Events::Masked = self.events {
+                self.submit_aer();
             }
         }
-        let Events::Rescanning(rescan) = &mut self.events else {
-            return Ok(None);
-        };
-        let found = rescan.poll().transpose()?;
-        if found.is_some() {
-            self.submit_aer(client);
+        Ok(survey)
+    }
+
+    fn start_survey(&mut self) {
+        let mut event = None;
+        if let Events::Received(received) = self.events {
+            (event, self.events) = (Some(received), Events::Masked);
         }
-        Ok(found)
+        let (volume, controller) = (Arc::clone(&self.volume), Rc::clone(&self.controller));
+        let (id, extensions) = (self.association.id, self.association.controller.extensions);
+        self.survey = Some(Task::new(async move {
+            let surveyor = Surveyor {
+                volume: &volume,
+                id,
+                controller: &controller,
+                extensions,
+            };
+            surveyor.resurvey(event).await
+        }));
     }
 }

@@ -2,26 +2,30 @@
 
 mod backoff;
 mod connect;
+mod fencer;
 mod live;
+mod log;
 mod refresh;
+mod survey;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use farblock_common::wire::extensions::Extensions;
-use tracing::{Instrument, Span, debug, debug_span, error, info, warn};
+use tracing::{Instrument, Span, debug, debug_span, error, info};
 
 use self::backoff::Backoff;
 use self::connect::{Attempt, close_io_queues, disconnect};
 use self::live::LiveController;
+use self::log::PathLog;
 use self::refresh::Refresher;
-use crate::admin::{AdminQueue, LastLocation, NamespaceInfo};
+use crate::admin::{AdminQueue, LastLocation};
 use crate::fabrics::{ConnectParams, Result, Task};
 use crate::reactor::{Poller, Reactor};
-use crate::volume::{AssociationId, PathId, Volume};
+use crate::volume::{AssociationId, PathId, Survey, Verdict, Volume};
 use crate::{ConnectError, ConnectErrorKind, State, Url};
 
-/// The host's side of one path: the admin queue, Keep Alive, AERs, reconnecting and fencing.
+/// The host's side of one path: the admin queue, Keep Alive, AERs, ANA, reconnecting and fencing.
 ///
 /// A controller is a [`Poller`], and may share a reactor with a channel or have a thread of its
 /// own. It shuts down once every channel of its volume is closed. Dropping it closes the path.
@@ -31,9 +35,11 @@ pub struct Controller {
     id: AssociationId,
     admin: AdminQueue,
     phase: Phase,
-    state: State,
-    /// When the current connection was made, or the last one was lost.
+    /// When the current connection was made.
     since: Instant,
+    log: PathLog,
+    /// The volume's [`outage_since`](crate::volume::VolumeState::outage_since) at the last notification.
+    outage_since: Option<Instant>,
     /// `None` until the first connection has been made.
     last: Option<LastLocation>,
     refresher: Refresher,
@@ -42,7 +48,7 @@ pub struct Controller {
 }
 
 enum Phase {
-    Connecting(Task<Result<(LiveController, Vec<NamespaceInfo>)>>),
+    Connecting(Task<Result<(LiveController, Survey)>>),
     Live(LiveController),
     /// With the task that closes the queues, until that has ended. No attempt follows.
     Displaced(Option<Task<()>>),
@@ -62,11 +68,12 @@ impl Controller {
             },
             admin: AdminQueue::new(Arc::clone(params), now)?,
             phase: Phase::Closed,
-            state: State::Connecting,
             since: now,
+            log: PathLog::new(params.url.clone()),
+            outage_since: None,
             last: None,
             refresher: Refresher::default(),
-            backoff: Backoff::new(volume.session_id()),
+            backoff: Backoff::new(volume.session_id(), path),
             span: debug_span!(parent: volume.span(), "path", url = %params.url),
         };
         volume.controller_notifier(path).subscribe(reactor.waker());
@@ -82,13 +89,22 @@ impl Controller {
         matches!(self.phase, Phase::ShuttingDown(_) | Phase::Closed)
     }
 
-    /// Acts on what the channels have reported.
-    fn handle_notification(&mut self) {
-        if let Some(error) = self.volume.lock().path(self.id.path).error() {
+    /// Acts on what the channels and the other paths have reported.
+    fn handle_notification(&mut self, now: Instant) {
+        let mut state = self.volume.lock();
+        if let Some(error) = state.path(self.id.path).error() {
             self.admin.client.queues().fail(error.clone());
         }
-        if !self.is_closing() && self.volume.all_channels_closed() {
-            self.shut_down();
+        self.outage_since = state.outage_since();
+        let is_displaced = state.state() == State::Displaced;
+        let has_failed_to_start = state.connect_error.is_some();
+        drop(state);
+        match &mut self.phase {
+            Phase::ShuttingDown(_) | Phase::Closed => {}
+            _ if has_failed_to_start || self.volume.all_channels_closed() => self.shut_down(),
+            Phase::Connecting(_) | Phase::Live(_) if is_displaced => self.displaced(),
+            Phase::Live(live) => live.notify(now),
+            Phase::Connecting(_) | Phase::Displaced(_) => {}
         }
     }
 
@@ -96,17 +112,18 @@ impl Controller {
     fn poll_phase(&mut self, now: Instant) -> bool {
         match &mut self.phase {
             Phase::Connecting(attempt) => match attempt.poll() {
-                Some(Ok((live, namespaces))) => self.connected(live, namespaces, now),
-                Some(Err(error)) => self.attempt_failed(error, now),
+                Some(Ok((live, survey))) => self.connected(live, survey, now),
+                Some(Err(error)) => self.attempt_failed(&error, now),
                 None => return false,
             },
-            Phase::Live(live) => match live.poll(&self.admin.client) {
-                Ok(Some(found)) => self.volume.update(|state| state.namespaces.update(found)),
+            Phase::Live(live) => match live.poll(now) {
+                Ok(Some(survey)) => self.apply(survey, now),
                 Ok(None) => return false,
                 Err(cause) => {
                     let (path, association) = (self.id.path, &live.association);
                     (self.volume.lock().path(path)).record_loss(association, now, false);
-                    self.lost(&cause, now);
+                    let was_used = association.has_responded();
+                    self.lost(&cause, was_used, now);
                 }
             },
             Phase::Displaced(closing) => {
@@ -139,95 +156,102 @@ impl Controller {
         self.phase = Phase::Connecting(Task::new(attempt.run().instrument(self.span.clone())));
     }
 
-    fn attempt_failed(&mut self, error: ConnectError, now: Instant) {
+    fn attempt_failed(&mut self, error: &ConnectError, now: Instant) {
         debug!(parent: &self.span, %error, "attempt failed");
-        if self.last.is_none() {
-            self.volume.lock().connect_error = Some(error);
-            return self.shut_down();
-        }
-        let cause = Some(error.to_string());
-        let monitor = self.volume.monitor();
-        let is_new = std::mem::replace(&mut monitor.lock().last_error, cause.clone()) != cause;
-        if error.kind() == ConnectErrorKind::Displaced {
-            error!("displaced, so all I/O fails: {error}");
-            return self.displaced();
-        } else if is_new {
-            warn!("cannot reconnect yet: {error}");
+        self.volume.monitor().lock().last_error = Some(error.to_string());
+        let state = self.volume.update(|state| {
+            state.record_failure(self.id.path, error, now);
+            state.connect_error.is_none().then(|| state.state())
+        });
+        match state {
+            None => return self.shut_down(),
+            // The error is the caller's to report, if the other paths fail too.
+            Some(State::Connecting) => {}
+            // A displaced session has no active path. If it is displaced, it soon loses that too.
+            Some(state)
+                if error.kind() == ConnectErrorKind::Displaced && state != State::Connected =>
+            {
+                error!("displaced, so all I/O fails: {error}");
+                return self.displaced();
+            }
+            Some(_) => self.log.attempt_failed(error),
         }
         self.start_attempt(now);
     }
 
-    /// The attempt that found this out had fenced the lost controller, or had outwaited it.
+    /// The target ended all of the session's controllers before it gave the volume to another host.
     fn displaced(&mut self) {
         let (volume, path, admin) = (Arc::clone(&self.volume), self.id.path, self.admin.clone());
-        volume.lock().path(path).set_fenced();
+        volume.lock().path(path).set_fenced(self.id.generation);
         self.set_state(State::Displaced);
         let close = async move { disconnect(&volume, path, &admin).await };
         self.phase = Phase::Displaced(Some(Task::new(close)));
     }
 
-    fn connected(&mut self, live: LiveController, namespaces: Vec<NamespaceInfo>, now: Instant) {
-        let (monitor, info) = (self.volume.monitor(), &live.association.controller);
-        let (url, peer) = (self.params().url.clone(), info.transport_id.peer);
-        let (address, is_referral) = (
-            Url::new(url.transport, peer),
-            !self.params().addresses().contains(&peer),
-        );
+    fn connected(&mut self, live: LiveController, survey: Survey, now: Instant) {
+        let (url, info) = (&self.params().url, &live.association.controller);
+        let transport_id = info.transport_id.clone();
+        let is_referral = !self.params().addresses().contains(&transport_id.peer);
         if is_referral {
+            let address = Url::new(url.transport, transport_id.peer);
             info!("{url} does not serve the volume, and has referred this host to {address}");
         }
-        let transport_id = info.transport_id.clone();
-        if self
-            .last
-            .replace(LastLocation {
-                transport_id,
-                is_referral,
-            })
-            .is_some()
-        {
-            info!("reconnected to {url}");
-            monitor.record_reconnect();
-        }
-        let mut status = monitor.lock();
-        (status.address, status.nqn) = (Some(address), info.transport_id.subsystem.clone());
-        status.other_writer = info.claimed.is_some_and(|claimed| claimed.has_other_writer);
-        (status.extensions, status.device) = (live.extensions, info.device.clone());
-        status.io_queues = info.queues_per_channel * self.volume.channel_count();
-        status.queue_size = info.queue_size;
-        status.allocated = namespaces.first().and_then(|first| first.allocated);
-        drop(status);
-
         debug!(parent: &info.span, generation = self.id.generation, "path is live");
-        (self.state, self.since) = (State::Connected, now);
-        self.volume.update(|state| {
-            let claimed = info.claimed.map(|claimed| claimed.generation);
-            state.namespaces.update(namespaces);
-            let mut entries = state.namespaces.entries().iter();
-            let may_write = entries.any(|entry| !entry.info.namespace.read_only);
-            state.generation = claimed.or(state.generation).or(may_write.then_some(0));
-            let path = state.path(self.id.path);
-            path.set_live();
-            path.state = State::Connected;
+        self.last = Some(LastLocation {
+            transport_id,
+            is_referral,
         });
-        self.phase = Phase::Live(live);
+        (self.phase, self.since) = (Phase::Live(live), now);
+        self.apply(survey, now);
     }
 
-    fn lost(&mut self, cause: &ConnectError, now: Instant) {
-        warn!("lost {}: {cause}; reconnecting", self.params().url);
+    /// Makes the path active or a standby, or has it survey the volume again.
+    fn apply(&mut self, survey: Survey, now: Instant) {
+        let Phase::Live(live) = &mut self.phase else {
+            unreachable!("a survey is a live controller's");
+        };
+        let must_poll = live.must_poll(&survey);
+        let (path, monitor) = (self.id.path, self.volume.monitor());
+        let allocated = survey.namespaces.first().and_then(|first| first.allocated);
+        let (verdict, ana_state) = self.volume.update(|state| {
+            let verdict = state.apply(path, survey, now);
+            if let Verdict::Activated { ends_outage } = verdict {
+                monitor.lock().allocated = allocated;
+                if ends_outage || self.log.was_lost {
+                    monitor.record_reconnect();
+                }
+            }
+            (verdict, state.path(path).ana_state())
+        });
+        if must_poll || matches!(verdict, Verdict::OtherCache | Verdict::Inconclusive) {
+            live.survey_again(now);
+        } else {
+            live.survey_succeeded();
+        }
+        debug!(parent: &self.span, ?verdict, ?ana_state, "volume surveyed");
+        match (verdict, ana_state) {
+            (Verdict::Activated { .. }, _) => self.log.activated(),
+            (Verdict::Inaccessible, Some(state)) => self.log.inaccessible(state),
+            (Verdict::OtherCache, _) => self.log.unusable(&ConnectError::other_cache()),
+            _ => {}
+        }
+    }
+
+    fn lost(&mut self, cause: &ConnectError, was_used: bool, now: Instant) {
+        self.log.lost(cause);
         let monitor = self.volume.monitor();
         monitor.lock().last_error = Some(cause.to_string());
+        self.volume.lock().path(self.id.path).last_error = Some(cause.clone());
         let (counters, lifetime) = (monitor.counters(), now - self.since);
-        (self.backoff).connection_lost(lifetime, counters.reads + counters.writes);
-        self.since = now;
+        (self.backoff).connection_lost(lifetime, counters.reads + counters.writes, was_used);
         self.set_state(State::Reconnecting);
         self.start_attempt(now);
     }
 
-    /// When waiting requests fail unless the path has reconnected, like Linux's `ctrl_loss_tmo`.
+    /// When waiting requests fail unless a path has become active, like Linux's `ctrl_loss_tmo`.
     fn loss_deadline(&self) -> Option<Instant> {
-        let is_reconnecting = self.state == State::Reconnecting && !self.is_closing();
-        let timeout = is_reconnecting.then(|| self.params().options.loss_timeout)?;
-        self.since.checked_add(timeout?)
+        let since = self.outage_since.filter(|_| !self.is_closing())?;
+        since.checked_add(self.params().options.loss_timeout?)
     }
 
     fn shut_down(&mut self) {
@@ -250,13 +274,10 @@ impl Controller {
     /// Enters a state in which the path has no live controller.
     fn set_state(&mut self, state: State) {
         debug!(parent: &self.span, %state, "state changed");
-        let was_live = std::mem::replace(&mut self.state, state) == State::Connected;
+        let (path, now) = (self.id.path, self.admin.client.now());
         self.volume.update(|volume| {
-            let path = volume.path(self.id.path);
-            path.state = state;
-            if was_live || state == State::Closed {
-                path.withdraw();
-            }
+            volume.path(path).withdraw();
+            volume.set_path_state(path, state, now);
         });
     }
 }
@@ -275,17 +296,21 @@ impl Poller for Controller {
         if let Some(allocated) = self.admin.take_keep_alive_result()
             && let Phase::Live(live) = &self.phase
             && (live.association.controller.extensions).contains(Extensions::ALLOCATION)
+            && self.volume.lock().path(self.id.path).is_active()
         {
             self.volume.monitor().lock().allocated = Some(allocated);
         }
         let mut progress = self.volume.controller_notifier(self.id.path).take();
         if progress {
-            self.handle_notification();
+            self.handle_notification(now);
         }
         progress |= self.poll_phase(now);
-        if self.loss_deadline().is_some_and(|deadline| deadline <= now) {
-            error!("the target is still away; I/O fails until it is back");
-            self.set_state(State::Failed);
+        if self.loss_deadline().is_some_and(|deadline| deadline <= now)
+            && let Some(since) = self.outage_since.take()
+        {
+            if self.volume.update(|state| state.time_out(since)) {
+                error!("the target is still away; I/O fails until it is back");
+            }
             progress = true;
         }
         self.admin.client.queues().take_progress() || progress
@@ -294,14 +319,18 @@ impl Poller for Controller {
     fn next_deadline(&self) -> Option<Instant> {
         let is_notified = self.volume.controller_notifier(self.id.path).is_pending();
         let notified = is_notified.then(|| self.admin.client.now());
-        let deadlines = [notified, self.admin.deadline(), self.loss_deadline()];
+        let live = match &self.phase {
+            Phase::Live(live) => live.deadline(),
+            _ => None,
+        };
+        let deadlines = [notified, live, self.admin.deadline(), self.loss_deadline()];
         deadlines.into_iter().flatten().min()
     }
 }
 
 impl Drop for Controller {
     fn drop(&mut self) {
-        if self.state != State::Closed {
+        if !matches!(self.phase, Phase::Closed) {
             self.set_state(State::Closed);
         }
     }

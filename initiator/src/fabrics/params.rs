@@ -35,17 +35,31 @@ pub(crate) struct TransportId {
 impl ConnectParams {
     /// Validates the options and resolves the URL's host, which may block.
     pub fn new(url: &Url, options: &Options) -> Result<Self> {
+        let params = Self::unresolved(url, options)?;
+        params.resolve()?;
+        Ok(params)
+    }
+
+    /// Validates the options. The path has no address until it is resolved or refreshed.
+    pub fn unresolved(url: &Url, options: &Options) -> Result<Self> {
         options.validate()?;
         Ok(Self {
             url: url.clone(),
             options: options.clone(),
             host: options.host_nqn.clone().unwrap_or_else(crate::host_nqn),
             current: Mutex::new(Current {
-                addresses: resolve(url, options)?,
+                addresses: Vec::new(),
                 secret: options.secret.clone(),
                 controller_secret: options.controller_secret.clone(),
             }),
         })
+    }
+
+    /// Looks the URL's host up, which may block.
+    pub fn resolve(&self) -> Result<()> {
+        let addresses = resolve(&self.url, &self.options)?;
+        self.current().addresses = addresses;
+        Ok(())
     }
 
     fn current(&self) -> MutexGuard<'_, Current> {
@@ -79,9 +93,8 @@ impl ConnectParams {
         if let Some(secret) = reread(self.options.controller_secret_file.as_ref()) {
             self.current().controller_secret = Some(secret);
         }
-        match resolve(&self.url, &self.options) {
-            Ok(addresses) => self.current().addresses = addresses,
-            Err(error) => debug!(%error, "keeping the last addresses"),
+        if let Err(error) = self.resolve() {
+            debug!(%error, "keeping the last addresses");
         }
     }
 

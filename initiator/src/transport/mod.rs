@@ -120,6 +120,11 @@ impl QueueSet {
         Some(QueueIndex(index))
     }
 
+    /// The number of commands that have been submitted and have not completed.
+    pub fn outstanding(&self) -> usize {
+        self.queues.iter().map(|queue| queue.commands.len()).sum()
+    }
+
     /// Queues a command. The queue must have room.
     pub fn submit(
         &mut self,

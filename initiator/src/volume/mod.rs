@@ -6,23 +6,28 @@ mod namespaces;
 mod notifier;
 mod path;
 mod range_locks;
+mod start;
+mod state;
+mod survey;
 
+use std::num::NonZero;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use farblock_common::wire::extensions::SessionId;
+use farblock_common::wire::extensions::{PathAttempt, PathLabel, SessionId};
 use tracing::{Span, debug_span};
 use uuid::Uuid;
 
 pub(crate) use self::flush::FlushMark;
 pub(crate) use self::namespaces::NamespaceEntry;
-use self::namespaces::NamespaceTable;
 pub(crate) use self::notifier::{ChannelNotifiers, Notifier};
 pub use self::path::PathId;
 pub(crate) use self::path::{Association, AssociationId, PathState, QueueStatus};
 use self::range_locks::SharedLocks;
 pub(crate) use self::range_locks::{LockOwner, RangeLock, RangeLocks};
+pub(crate) use self::state::VolumeState;
+pub(crate) use self::survey::{Readiness, Survey, Verdict};
 use crate::fabrics::ConnectParams;
-use crate::{ConnectError, Monitor, Options, State, Url};
+use crate::{ConnectError, Monitor, Options, Url, system};
 
 /// A channel's index in its volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +49,8 @@ impl ChannelId {
 /// and controller, which copy what they need.
 pub struct Volume {
     session_id: SessionId,
+    /// See [`PathLabel::instance`].
+    instance: NonZero<u64>,
     span: Span,
     paths: Box<[Path]>,
     channels: Box<[ChannelNotifiers]>,
@@ -59,22 +66,9 @@ struct Path {
     controller: Notifier,
 }
 
-pub(crate) struct VolumeState {
-    paths: Vec<PathState>,
-    pub namespaces: NamespaceTable,
-    /// For each channel that has been opened, whether it is closed.
-    closed: Vec<bool>,
-    /// See [`ReconnectParams::generation`](crate::admin::ReconnectParams::generation).
-    pub generation: Option<u32>,
-    /// Why the first connection failed.
-    pub connect_error: Option<ConnectError>,
-    /// See [`ReconnectParams::skip_fence`](crate::admin::ReconnectParams::skip_fence).
-    pub skip_fence: bool,
-}
-
 impl Volume {
-    /// Creates a volume with one path, to `url`, for exactly `channels` channels. Resolves the
-    /// URL's host, which may block.
+    /// Creates a volume with a path to `url` and one to each of [`Options::paths`], for exactly
+    /// `channels` channels. Resolves the URLs' hosts, which may block.
     ///
     /// # Panics
     /// If `channels` is 0.
@@ -84,26 +78,34 @@ impl Volume {
         session_id: Uuid,
         channels: u16,
     ) -> Result<Arc<Self>, ConnectError> {
+        Self::with_instance(
+            url,
+            options,
+            session_id,
+            system::random_instance(),
+            channels,
+        )
+    }
+
+    pub(crate) fn with_instance(
+        url: &Url,
+        options: &Options,
+        session_id: Uuid,
+        instance: NonZero<u64>,
+        channels: u16,
+    ) -> Result<Arc<Self>, ConnectError> {
         assert!(channels > 0, "a volume needs a channel");
-        let params = Arc::new(ConnectParams::new(url, options)?);
+        let urls = start::path_urls(url, &options.paths)?;
+        let paths = Path::resolve_all(&urls, options)?;
         Ok(Arc::new(Self {
             session_id: SessionId(session_id.as_u128()),
             span: debug_span!("session", id = %format_args!("{:08x}", session_id.as_fields().0)),
-            monitor: Monitor::new(url.clone(), params.host.clone(), channels),
-            paths: Box::new([Path {
-                params,
-                controller: Notifier::default(),
-            }]),
+            instance,
+            monitor: Monitor::new(&urls, paths[0].params.host.clone(), channels),
+            paths,
             channels: (0..channels).map(|_| ChannelNotifiers::default()).collect(),
             range_locks: (channels > 1).then(|| Arc::new(SharedLocks::new(channels))),
-            state: Mutex::new(VolumeState {
-                paths: vec![PathState::new(channels)],
-                namespaces: NamespaceTable::new(channels, options.read_only),
-                closed: Vec::new(),
-                generation: None,
-                connect_error: None,
-                skip_fence: false,
-            }),
+            state: Mutex::new(VolumeState::new(urls.len(), channels, options.read_only)),
         }))
     }
 
@@ -128,6 +130,17 @@ impl Volume {
 
     pub(crate) fn session_id(&self) -> SessionId {
         self.session_id
+    }
+
+    /// What the target knows an association by.
+    pub(crate) fn label(&self, id: AssociationId) -> PathLabel {
+        PathLabel {
+            instance: self.instance,
+            attempt: PathAttempt {
+                path: u16::try_from(id.path.0).expect("the options limit the paths"),
+                sequence: id.generation,
+            },
+        }
     }
 
     /// The parent of the volume's spans and events.
@@ -180,39 +193,25 @@ impl Volume {
         let controllers = self.paths.iter().map(|path| &path.controller);
         channels.chain(controllers).for_each(Notifier::notify);
         // After the notifications, so that a request prompted by the new status sees the new state.
-        let mut status = self.monitor.lock();
-        (status.state, status.namespaces) = (state.state(), state.namespaces.public());
+        state.report(&mut self.monitor.lock());
         result
     }
 }
 
-impl VolumeState {
-    pub fn path(&mut self, path: PathId) -> &mut PathState {
-        &mut self.paths[path.0]
-    }
-
-    pub fn paths(&self) -> &[PathState] {
-        &self.paths
-    }
-
-    /// The state of the best path, unless one has found the session displaced.
-    pub fn state(&self) -> State {
-        use State::{Closed, Connected, Connecting, Displaced, Failed, Reconnecting};
-        let any_path_is = |state: &State| self.paths.iter().any(|path| path.state == *state);
-        let by_priority = [Displaced, Connected, Reconnecting, Connecting, Failed];
-        by_priority.into_iter().find(any_path_is).unwrap_or(Closed)
-    }
-
-    /// Records that a channel has finished its requests and its last flush.
-    pub fn close_channel(&mut self, channel: ChannelId) {
-        self.closed[channel.index()] = true;
-    }
-
-    /// Records that a channel no longer exists, so that nothing waits for it.
-    pub fn remove_channel(&mut self, channel: ChannelId) {
-        self.close_channel(channel);
-        for path in &mut self.paths {
-            path.set_queue_status(channel, QueueStatus::Removed);
-        }
+impl Path {
+    /// Fails if no URL's host can be found. A path without an address looks again as it retries.
+    fn resolve_all(urls: &[Url], options: &Options) -> Result<Box<[Self]>, ConnectError> {
+        let unresolved = |url| {
+            Ok(Self {
+                params: Arc::new(ConnectParams::unresolved(url, options)?),
+                controller: Notifier::default(),
+            })
+        };
+        let paths: Box<[Self]> = urls.iter().map(unresolved).collect::<Result<_, _>>()?;
+        let results: Vec<_> = paths.iter().map(|path| path.params.resolve()).collect();
+        let errors: Option<Vec<_>> = results.iter().map(|it| it.as_ref().err()).collect();
+        errors
+            .and_then(|all| start::combine(&all))
+            .map_or(Ok(paths), Err)
     }
 }

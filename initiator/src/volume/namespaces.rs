@@ -41,8 +41,32 @@ impl NamespaceTable {
         self.entries.iter().map(public).collect()
     }
 
-    /// Applies the result of a namespace scan.
-    pub fn update(&mut self, mut found: Vec<NamespaceInfo>) {
+    /// The namespaces as they were last scanned.
+    pub fn infos(&self) -> Vec<NamespaceInfo> {
+        self.entries
+            .iter()
+            .map(|entry| entry.info.clone())
+            .collect()
+    }
+
+    /// True if applying this scan would record the loss of a cache.
+    pub(super) fn has_other_epoch(&self, found: &[NamespaceInfo]) -> bool {
+        let differs = |entry: &NamespaceEntry| {
+            entry
+                .find(found)
+                .is_some_and(|new| entry.has_lost_cache(new))
+        };
+        self.entries.iter().any(differs)
+    }
+
+    /// Applies the result of a namespace scan. Returns true if an earlier scan would now be wrong.
+    pub(super) fn update(&mut self, mut found: Vec<NamespaceInfo>) -> bool {
+        let facts = |entries: &[NamespaceEntry]| -> Vec<_> {
+            let of =
+                |it: &NamespaceEntry| (it.is_present, it.info.namespace.size, it.info.cache_epoch);
+            entries.iter().map(of).collect()
+        };
+        let before = facts(&self.entries);
         for info in &mut found {
             info.namespace.read_only |= self.read_only;
         }
@@ -59,23 +83,29 @@ impl NamespaceTable {
                 });
             }
         }
+        facts(&self.entries) != before
     }
 }
 
 impl NamespaceEntry {
+    fn find<'a>(&self, found: &'a [NamespaceInfo]) -> Option<&'a NamespaceInfo> {
+        found.iter().find(|new| new.is_same_as(&self.info))
+    }
+
+    /// A missing epoch counts as a change: the target has been replaced by one without epochs.
+    fn has_lost_cache(&self, new: &NamespaceInfo) -> bool {
+        self.info.cache_epoch.is_some() && new.cache_epoch != self.info.cache_epoch
+    }
+
     fn update(&mut self, found: &[NamespaceInfo]) {
         let name = &self.info.namespace.name;
-        let Some(new) = found.iter().find(|new| new.is_same_as(&self.info)) else {
+        let Some(new) = self.find(found) else {
             if std::mem::take(&mut self.is_present) {
                 tracing::warn!("{name} is gone from the target; its I/O fails until it is back");
             }
             return;
         };
-        // A missing epoch counts as a change: the target has been replaced by one without epochs.
-        if self.info.cache_epoch.is_some()
-            && new.cache_epoch != self.info.cache_epoch
-            && self.flushes.record_cache_loss()
-        {
+        if self.has_lost_cache(new) && self.flushes.record_cache_loss() {
             tracing::error!("the target may have lost unflushed writes to {name}");
         }
         (self.info, self.is_present) = (new.clone(), true);

@@ -3,25 +3,28 @@
 //! 1. The controller waits until no channel has queues on the path. It then connects, fences, and
 //!    publishes an [`Association`].
 //! 2. Each channel joins the association and connects its I/O queues.
-//! 3. When all have, the controller updates the namespaces and makes the path live. Only then do
-//!    the channels submit commands.
+//! 3. When all have, the controller applies its [`Survey`](super::Survey), which makes the path active
+//!    or a standby. Channels submit commands only on an active path, and each later survey or an ANA
+//!    status may change which it is.
 //! 4. The first error on any queue withdraws the association. Each channel stops, rewinds its jobs,
 //!    reports whether it had writes in flight, and drains its queues. Then step 1 repeats.
+//! 5. Those writes wait until the association has been fenced: by step 1, or through another path.
 //!
 //! The wait in step 1 ensures that every write completion of the lost controller has been counted
 //! before the cache epochs are compared, and that every write in flight is known before the fence.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use farblock_common::memory::CacheAligned;
 use farblock_common::wire::extensions::{Access, Extensions};
 
 use super::{ChannelId, RangeLock};
-use crate::admin::{ControllerInfo, UnfencedWrites};
-use crate::{ConnectError, State};
-use farblock_common::memory::CacheAligned;
+use crate::admin::{ControllerInfo, NamespaceInfo};
+use crate::{AnaState, ConnectError, ExtensionsInUse, PathStatus, State, Status, Url};
 
 /// A path's index in its volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +35,7 @@ pub struct PathId(pub(crate) usize);
 pub(crate) struct AssociationId {
     pub path: PathId,
     /// Increases with each attempt to connect the path.
-    pub generation: u64,
+    pub generation: u32,
 }
 
 /// An association between this host and a controller that is ready for I/O queues.
@@ -59,6 +62,11 @@ impl Association {
         self.last_responses[channel.index()].0.store(nanos, Relaxed);
     }
 
+    /// True if a command has completed on any I/O queue.
+    pub fn has_responded(&self) -> bool {
+        self.last_response() > self.created
+    }
+
     /// When a command last completed on any I/O queue.
     pub fn last_response(&self) -> Instant {
         let nanos = self.last_responses.iter().map(|time| time.0.load(Relaxed));
@@ -71,17 +79,43 @@ impl Association {
 pub(crate) enum QueueStatus {
     Disconnected,
     Connecting,
-    /// With the one-sided access that all of the queues have. Lasts until they have drained.
-    Connected(Access),
+    /// The queues are open or draining. The channel submits nothing, and counts no write that completes.
+    Idle,
+    /// The channel takes the path to be active.
+    Submitting,
     /// The channel has been dropped.
     Removed,
 }
 
+/// Writes that were in flight on a lost controller, and that the target may still execute.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct UnfencedWrites {
+    pub association: AssociationId,
+    /// When that controller's Keep Alive Timer is certain to have expired.
+    pub until: Instant,
+    /// That controller's address, if it was given the session id. A Fence command at the same address
+    /// then ends it. Another address may be another machine's.
+    pub fenceable_at: Option<SocketAddr>,
+    /// True if a Fence Path on another path can name that controller.
+    pub has_label: bool,
+}
+
 pub(crate) struct PathState {
-    pub state: State,
+    /// [`State::Connected`] if channels may submit commands on `association`.
+    state: State,
     association: Option<Arc<Association>>,
-    /// True if channels may submit commands on `association`.
-    is_live: bool,
+    /// The one-sided access that all of the association's I/O queues have.
+    access: Access,
+    /// By NSID, as of the association's last survey.
+    ana_states: Vec<(u32, AnaState)>,
+    /// True if the controller must survey the volume again.
+    wants_survey: bool,
+    /// True once the path has been found to lead to the volume.
+    pub(super) has_answered: bool,
+    /// From the path's last claim.
+    pub(super) has_other_writer: bool,
+    /// Why the path was last lost or refused.
+    pub last_error: Option<ConnectError>,
     /// The error with which a channel withdrew the association.
     error: Option<ConnectError>,
     /// By channel.
@@ -89,8 +123,10 @@ pub(crate) struct PathState {
     /// The last live association, and when the last thread stopped sending on it.
     lost: Option<(Arc<Association>, Instant)>,
     has_unfenced_writes: bool,
+    /// No controller of this generation, or of an earlier one, can execute a write any more.
+    fenced_generation: u32,
     /// The range locks of unfenced writes whose jobs have ended, each with its generation.
-    unfenced_locks: Vec<(u64, RangeLock)>,
+    unfenced_locks: Vec<(u32, RangeLock)>,
 }
 
 impl PathState {
@@ -98,13 +134,27 @@ impl PathState {
         Self {
             state: State::Connecting,
             association: None,
-            is_live: false,
+            access: Access::empty(),
+            ana_states: Vec::new(),
+            wants_survey: false,
+            has_answered: false,
+            has_other_writer: false,
+            last_error: None,
             error: None,
             queues: vec![QueueStatus::Disconnected; channels.into()],
             lost: None,
             has_unfenced_writes: false,
+            fenced_generation: 0,
             unfenced_locks: Vec::new(),
         }
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    pub(super) fn set_state(&mut self, state: State) {
+        self.state = state;
     }
 
     /// True if no channel has queues on the path.
@@ -116,7 +166,7 @@ impl PathState {
 
     pub fn publish(&mut self, association: Arc<Association>) {
         debug_assert!(self.is_drained());
-        (self.association, self.is_live) = (Some(association), false);
+        (self.association, self.access) = (Some(association), Access::all());
     }
 
     pub fn has_association(&self) -> bool {
@@ -134,29 +184,50 @@ impl PathState {
         self.queues[channel.index()] = status;
     }
 
-    /// Once every channel has connected its queues, the one-sided access that they all have.
-    pub fn connected_access(&self) -> Option<Access> {
-        self.association.as_ref()?;
-        (self.queues.iter()).try_fold(Access::all(), |all, status| match status {
-            QueueStatus::Connected(access) => Some(all & *access),
-            QueueStatus::Removed => Some(all),
-            QueueStatus::Disconnected | QueueStatus::Connecting => None,
-        })
+    /// Records that a channel has connected its queues, which all have this one-sided access.
+    pub fn set_connected(&mut self, channel: ChannelId, access: Access) {
+        self.access &= access;
+        self.set_queue_status(channel, QueueStatus::Idle);
     }
 
-    /// Lets the channels submit commands. The path's earlier controllers must have been fenced.
-    pub fn set_live(&mut self) {
-        self.is_live = true;
-        self.set_fenced();
+    /// True once every channel has connected its queues to the association.
+    pub fn are_queues_connected(&self) -> bool {
+        let is_connected = |status| matches!(status, QueueStatus::Idle | QueueStatus::Removed);
+        self.has_association() && self.queues.iter().copied().all(is_connected)
     }
 
-    /// Records that no write of the path's earlier controllers can execute any more.
-    pub fn set_fenced(&mut self) {
-        (self.lost, self.has_unfenced_writes) = (None, false);
+    /// True if channels may submit commands.
+    pub fn is_active(&self) -> bool {
+        self.state == State::Connected && self.has_association()
     }
 
-    pub fn is_live(&self) -> bool {
-        self.is_live && self.has_association()
+    pub(super) fn has_submitter(&self) -> bool {
+        self.queues.contains(&QueueStatus::Submitting)
+    }
+
+    pub(super) fn set_ana_states(&mut self, namespaces: &[NamespaceInfo]) {
+        let state = |info: &NamespaceInfo| Some((info.namespace.id, info.ana_state?));
+        self.ana_states = namespaces.iter().filter_map(state).collect();
+    }
+
+    /// A namespace without a state counts as optimized.
+    pub fn ana_state_of(&self, nsid: u32) -> AnaState {
+        let found = self.ana_states.iter().find(|(id, _)| *id == nsid);
+        found.map_or(AnaState::Optimized, |&(_, state)| state)
+    }
+
+    /// The best state of any namespace.
+    pub fn ana_state(&self) -> Option<AnaState> {
+        let states = self.ana_states.iter().map(|&(_, state)| state);
+        states.min_by_key(|&state| state as u8)
+    }
+
+    pub(super) fn request_survey(&mut self) {
+        self.wants_survey = true;
+    }
+
+    pub fn take_survey_request(&mut self) -> bool {
+        std::mem::take(&mut self.wants_survey)
     }
 
     /// Withdraws the association after an error on a channel's queues. The first error is kept.
@@ -173,10 +244,14 @@ impl PathState {
     /// Withdraws the association on the controller's behalf, and clears a channel's error.
     pub fn withdraw(&mut self) {
         (self.association, self.error) = (None, None);
+        self.ana_states.clear();
     }
 
     /// Records that a thread has stopped sending on an association that was live.
     pub fn record_loss(&mut self, association: &Arc<Association>, now: Instant, had_writes: bool) {
+        if association.id.generation <= self.fenced_generation {
+            return;
+        }
         let latest = self.lost.as_ref().map_or(now, |(_, time)| now.max(*time));
         self.lost = Some((Arc::clone(association), latest));
         self.has_unfenced_writes |= had_writes;
@@ -186,21 +261,64 @@ impl PathState {
         let (association, stopped) = self.lost.as_ref().filter(|_| self.has_unfenced_writes)?;
         let controller = &association.controller;
         Some(UnfencedWrites {
+            association: association.id,
+            has_label: controller.extensions.contains(Extensions::MULTIPATH),
             until: *stopped + controller.max_lifetime,
             fenceable_at: (controller.extensions.contains(Extensions::FENCE))
                 .then_some(controller.transport_id.peer),
         })
     }
 
-    /// Keeps a range lock held until a later generation than `generation` is live.
-    pub fn hold_until_fenced(&mut self, generation: u64, lock: RangeLock) {
+    /// Records that no controller up to that of `generation` can execute a write any more.
+    pub fn set_fenced(&mut self, generation: u32) {
+        self.fenced_generation = self.fenced_generation.max(generation);
+        if (self
+            .lost
+            .take_if(|(lost, _)| lost.id.generation <= generation))
+        .is_some()
+        {
+            self.has_unfenced_writes = false;
+        }
+    }
+
+    pub fn fenced_generation(&self) -> u32 {
+        self.fenced_generation
+    }
+
+    /// Keeps a range lock held until `generation` has been fenced.
+    pub fn hold_until_fenced(&mut self, generation: u32, lock: RangeLock) {
         self.unfenced_locks.push((generation, lock));
     }
 
-    /// The held locks that the live generation has fenced, for the caller to release.
-    pub fn take_fenced_locks(&mut self, live_generation: u64) -> Vec<RangeLock> {
-        let is_fenced = |(generation, _): &mut (u64, RangeLock)| *generation < live_generation;
-        let fenced = self.unfenced_locks.extract_if(.., is_fenced);
-        fenced.map(|(_, lock)| lock).collect()
+    /// The held locks whose generations have been fenced, for the caller to release.
+    pub fn take_fenced_locks(&mut self) -> impl Iterator<Item = RangeLock> {
+        let fenced = self.fenced_generation;
+        let locks = self
+            .unfenced_locks
+            .extract_if(.., move |(it, _)| *it <= fenced);
+        locks.map(|(_, lock)| lock)
+    }
+
+    pub(super) fn report(&self, status: &mut PathStatus) {
+        (status.state, status.ana_state) = (self.state, self.ana_state());
+        status.last_error = self.last_error.as_ref().map(ToString::to_string);
+    }
+
+    /// Describes the association as the session's connection.
+    pub(super) fn report_connection(&self, status: &mut Status) {
+        let Some(Association { controller, .. }) = self.association.as_deref() else {
+            return;
+        };
+        status.address = Some(Url::new(controller.transport, controller.transport_id.peer));
+        status.nqn.clone_from(&controller.transport_id.subsystem);
+        status.device.clone_from(&controller.device);
+        status.other_writer = self.has_other_writer;
+        let channels = u16::try_from(self.queues.len()).expect("given as a u16");
+        status.io_queues = controller.queues_per_channel * channels;
+        status.queue_size = controller.queue_size;
+        status.extensions = ExtensionsInUse::from(controller.extensions);
+        status.extensions.one_sided_reads = self.access.contains(Access::READ);
+        status.extensions.atomics = self.access.contains(Access::ATOMIC);
+        status.extensions.checksums = controller.checksums;
     }
 }

@@ -8,11 +8,15 @@ use std::thread;
 use std::time::Duration;
 
 use farblock_common::wire::pdu::{Digests, MAX_HEADER_SIZE, Pdu, crc32c};
-use farblock_common::wire::{AsyncEvent, BlockSize, Cns, CommandId, Cqe, QueueId, Sqe, Status};
+use farblock_common::wire::{
+    AnaState, AsyncEvent, BlockSize, Cns, CommandId, Cqe, QueueId, Sqe, Status,
+};
 use farblock_initiator::{Transport, Url, Uuid};
 
 pub const NQN: &str = "nqn.2026-12.com.example:fake";
 pub const SIZE: usize = 1 << 20;
+/// The result of every Claim.
+pub const GENERATION: u32 = 7;
 
 /// The limits that the target reports, and enforces.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +29,8 @@ pub struct Profile {
     pub optional_commands: bool,
     /// Whether the fence and cache epoch extensions are offered.
     pub extensions: bool,
+    /// Whether it reports ANA states, and offers the ownership and multipath extensions too.
+    pub gateway: bool,
 }
 
 impl Profile {
@@ -35,6 +41,11 @@ impl Profile {
         queue_entries: 128,
         optional_commands: true,
         extensions: true,
+        gateway: false,
+    };
+    pub const GATEWAY: Self = Self {
+        gateway: true,
+        ..Self::FARBLOCK
     };
 
     pub const MINIMAL: Self = Self {
@@ -44,6 +55,7 @@ impl Profile {
         queue_entries: 2,
         optional_commands: false,
         extensions: false,
+        gateway: false,
     };
 }
 
@@ -99,6 +111,10 @@ pub struct Command {
 pub enum Received {
     Connect(u16),
     Fence,
+    /// With the path and the sequence number.
+    FencePath(u16, u32),
+    /// With the generation to resume.
+    Claim(Option<u32>),
     Io(u16),
     /// The read of CSTS that showed the end of a shutdown.
     ShutdownComplete,
@@ -112,6 +128,16 @@ pub struct Target {
     /// Applied to the next I/O commands, one each.
     pub injections: VecDeque<Injection>,
     pub held: Vec<Command>,
+    /// Applied to the next Fence Path commands, one each.
+    pub fence_injections: VecDeque<Injection>,
+    pub held_fence: Option<Command>,
+    pub ana_state: AnaState,
+    /// Whether an ANA Change notice waits for an AER.
+    pub has_ana_notice: bool,
+    /// Whether a Claim has succeeded since the namespace was last inaccessible.
+    pub is_claimed: bool,
+    /// How many more Claims fail with an ANA status, whatever the state.
+    pub refused_claims: u8,
     /// The I/O commands received, and the flushes executed.
     pub commands: usize,
     pub flushes: usize,
@@ -140,6 +166,7 @@ pub struct Target {
 impl Target {
     /// Breaks every connection. Held commands remain, like writes in a disk's queue.
     pub fn disconnect(&mut self) {
+        self.event_request = None;
         for stream in self.streams.drain(..) {
             let _ = stream.shutdown(Shutdown::Both);
         }
@@ -149,6 +176,40 @@ impl Target {
     pub fn release(&mut self) {
         for command in std::mem::take(&mut self.held) {
             self.execute(&command);
+        }
+    }
+
+    pub fn count(&self, command: Received) -> usize {
+        self.received.iter().filter(|&&it| it == command).count()
+    }
+
+    /// The generation that each Claim so far has named.
+    pub fn claims(&self) -> Vec<Option<u32>> {
+        let resume = |command: &Received| match *command {
+            Received::Claim(resume) => Some(resume),
+            _ => None,
+        };
+        self.received.iter().filter_map(resume).collect()
+    }
+
+    /// Changes the ANA state without a notice.
+    pub fn set_ana_state(&mut self, state: AnaState) {
+        self.ana_state = state;
+        self.is_claimed &= state.is_usable();
+    }
+
+    /// Changes the ANA state, with a notice.
+    pub fn announce(&mut self, state: AnaState) {
+        self.set_ana_state(state);
+        self.has_ana_notice = true;
+        self.send_ana_notice();
+    }
+
+    pub fn send_ana_notice(&mut self) {
+        if let Some(Command { peer, sqe, .. }) = self.event_request.take_if(|_| self.has_ana_notice)
+        {
+            self.has_ana_notice = false;
+            peer.respond(sqe.id(), Status::SUCCESS, AsyncEvent::ANA_CHANGED.0.into());
         }
     }
 
@@ -175,6 +236,12 @@ impl Fake {
             epoch: 1,
             injections: VecDeque::new(),
             held: Vec::new(),
+            fence_injections: VecDeque::new(),
+            held_fence: None,
+            ana_state: AnaState::Optimized,
+            has_ana_notice: false,
+            is_claimed: false,
+            refused_claims: 0,
             commands: 0,
             flushes: 0,
             received: Vec::new(),

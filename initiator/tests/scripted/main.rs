@@ -1,8 +1,10 @@
 //! The library against a scripted NVMe/TCP target, which can lack features, stall and misbehave.
 
+mod ana;
 mod channels;
 mod fake;
 mod faults;
+mod paths;
 mod requests;
 mod serve;
 mod standard;

@@ -6,15 +6,16 @@ use std::io::{self, Read};
 use std::net::TcpStream;
 use std::sync::{Arc, Mutex};
 
-use farblock_common::wire::extensions::{Extensions, Offer};
+use farblock_common::wire::extensions::{Extensions, Offer, PathAttempt};
 use farblock_common::wire::pdu::{self, Digests, Header, PREFIX_SIZE, Pdu, TransferTag};
 use farblock_common::wire::*;
 use zerocopy::IntoBytes;
 
-use crate::fake::{Command, Injection, Peer, Received, Target};
+use crate::fake::{Command, GENERATION, Injection, Peer, Received, Target};
 
 /// The most data in one H2CData or C2HData PDU.
 const DATA_PDU_SIZE: u32 = 4096;
+const ANA_GROUPS: u32 = 300;
 
 fn receive(mut stream: &TcpStream, digests: Digests) -> io::Result<(Pdu, Vec<u8>)> {
     let mut prefix = [0; PREFIX_SIZE];
@@ -99,7 +100,7 @@ pub fn connection(stream: Arc<TcpStream>, target: &Mutex<Target>) -> io::Result<
 }
 
 impl Command {
-    fn succeed(&self, data: &[u8]) {
+    pub fn succeed(&self, data: &[u8]) {
         for (offset, piece) in (0..)
             .step_by(DATA_PDU_SIZE as usize)
             .zip(data.chunks(DATA_PDU_SIZE as usize))
@@ -178,14 +179,74 @@ impl Target {
             AdminCommand::SetFeatures { value, .. } => {
                 peer.respond(id, Status::SUCCESS, value.into());
             }
-            AdminCommand::GetLogPage { length, .. } => command.succeed(&vec![0; length as usize]),
-            AdminCommand::AsyncEventRequest => self.event_request = Some(command),
-            AdminCommand::Fence(_) => {
-                assert!(self.profile.extensions);
+            AdminCommand::GetLogPage {
+                log,
+                offset,
+                length,
+                ..
+            } => {
+                let mut page = if log == LogId::ANA {
+                    self.ana_log()
+                } else {
+                    Vec::new()
+                };
+                let start = usize::try_from(offset).unwrap();
+                page.resize(start + length as usize, 0);
+                command.succeed(&page[start..]);
+            }
+            AdminCommand::AsyncEventRequest => {
+                self.event_request = Some(command);
+                self.send_ana_notice();
+            }
+            AdminCommand::Claim { resume } => self.claim(&command, resume),
+            AdminCommand::FencePath(attempt) => self.fence_path(command, attempt),
+            AdminCommand::Fence { label, .. } => {
+                assert!(self.profile.extensions && label.is_some() == self.profile.gateway);
                 self.received.push(Received::Fence);
                 self.release();
                 command.succeed(&[]);
             }
+            _ => command.succeed(&[]),
+        }
+    }
+
+    /// The namespace's group comes after so many empty ones that the log takes two commands to read.
+    fn ana_log(&self) -> Vec<u8> {
+        let group = |id| AnaGroup {
+            id,
+            change_count: 0,
+            state: self.ana_state,
+            namespaces: Vec::from_iter((id == ANA_GROUPS).then_some(NamespaceId::FIRST)),
+        };
+        let groups = (1..=ANA_GROUPS).map(group).collect();
+        AnaLog {
+            change_count: 0,
+            groups,
+        }
+        .encode()
+    }
+
+    fn claim(&mut self, command: &Command, resume: Option<u32>) {
+        self.received.push(Received::Claim(resume));
+        self.is_claimed = self.ana_state.is_usable() && self.refused_claims == 0;
+        self.refused_claims = self.refused_claims.saturating_sub(1);
+        let status = if self.is_claimed {
+            Status::SUCCESS
+        } else {
+            Status::ANA_TRANSITION
+        };
+        command
+            .peer
+            .respond(command.sqe.id(), status, GENERATION.into());
+    }
+
+    fn fence_path(&mut self, command: Command, attempt: PathAttempt) {
+        assert!(self.profile.gateway);
+        self.received
+            .push(Received::FencePath(attempt.path, attempt.sequence));
+        match self.fence_injections.pop_front() {
+            Some(Injection::Hold) => self.held_fence = Some(command),
+            Some(Injection::Fail(status)) => command.peer.respond(command.sqe.id(), status, 0),
             _ => command.succeed(&[]),
         }
     }
@@ -204,6 +265,13 @@ impl Target {
                 }
                 if profile.extensions {
                     data.offer = Offer::new(Extensions::FENCE | Extensions::CACHE_EPOCH);
+                }
+                if profile.gateway {
+                    let more = Extensions::OWNERSHIP | Extensions::MULTIPATH;
+                    data.offer = Offer::new(Extensions::FENCE | Extensions::CACHE_EPOCH | more);
+                    (data.cmic, data.oaes) =
+                        (MultipathFlags::all(), data.oaes | Notices::ANA_CHANGED);
+                    (data.nanagrpid, data.mnan) = (ANA_GROUPS.into(), 1.into());
                 }
                 data.as_bytes().into()
             }
@@ -229,6 +297,11 @@ impl Target {
 
     fn io(&mut self, command: Command) {
         self.commands += 1;
+        if self.profile.gateway && !self.is_claimed {
+            return command
+                .peer
+                .respond(command.sqe.id(), Status::ANA_INACCESSIBLE, 0);
+        }
         match self.injections.pop_front() {
             None => self.execute(&command),
             Some(Injection::Hold) => self.held.push(command),

@@ -23,6 +23,8 @@ impl Path {
 
 struct Connection {
     host: Machine,
+    /// The target's port, which is another for each of a host's paths.
+    port: u16,
     /// For each direction, the time before which nothing more arrives.
     busy_until: [Time; 2],
     severed: bool,
@@ -32,6 +34,7 @@ struct Connection {
 pub struct Cables {
     connections: Vec<Connection>,
     cut_until: BTreeMap<Machine, Time>,
+    port_cut_until: BTreeMap<(Machine, u16), Time>,
     all_cut_until: Time,
     /// The hosts whose next payload is damaged.
     noisy: Vec<Machine>,
@@ -39,9 +42,10 @@ pub struct Cables {
 
 impl Cables {
     /// A new connection's path to the target.
-    pub fn connect(&mut self, host: Machine) -> Path {
+    pub fn connect(&mut self, host: Machine, port: u16) -> Path {
         self.connections.push(Connection {
             host,
+            port,
             busy_until: [Time::ZERO; 2],
             severed: false,
         });
@@ -49,6 +53,10 @@ impl Cables {
             connection: self.connections.len() - 1,
             to_target: true,
         }
+    }
+
+    pub fn port_of(&self, path: Path) -> u16 {
+        self.connections[path.connection].port
     }
 
     pub fn cut_all(&mut self, until: Time) {
@@ -73,6 +81,12 @@ impl World {
         *until = (self.now + outage).max(*until);
     }
 
+    /// Nothing passes between this host and one of the target's ports for a while.
+    pub fn cut_port(&mut self, host: Machine, port: u16, outage: Duration) {
+        let until = self.cables.port_cut_until.entry((host, port)).or_default();
+        *until = (self.now + outage).max(*until);
+    }
+
     /// The next payload to or from this host has a bit flipped.
     pub fn add_noise(&mut self, host: Machine) {
         self.cables.noisy.push(host);
@@ -93,11 +107,19 @@ impl World {
         path: Path,
         arrive: impl FnOnce(&mut Self) + 'static,
     ) -> Duration {
-        let Connection { host, severed, .. } = self.cables.connections[path.connection];
+        let Connection {
+            host,
+            port,
+            severed,
+            ..
+        } = self.cables.connections[path.connection];
         if severed {
             return Duration::MAX;
         }
-        let cut = self.cables.cut_until.get(&host).copied();
+        let cut = self.cables.cut_until.get(&host);
+        let cut = cut
+            .max(self.cables.port_cut_until.get(&(host, port)))
+            .copied();
         let leaves = (self.now.max(self.cables.all_cut_until)).max(cut.unwrap_or_default());
         let arrives = leaves + self.up_to(self.hardware.latency);
         let arrives = self.cables.hold(path, arrives);

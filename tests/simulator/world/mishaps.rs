@@ -67,6 +67,15 @@ impl World {
         }
     }
 
+    /// Soon breaks, at the host, one of its connections to this port of the target.
+    pub fn break_port(&mut self, host: Machine, port: u16) {
+        let mut ends = self.ends();
+        ends.retain(|end| end.machine == host && self.cables.port_of(end.path) == port);
+        if let Some(end) = self.rng.choice(ends) {
+            self.within(REROUTING, move |world| world.break_end(end));
+        }
+    }
+
     fn break_end(&mut self, End { name, .. }: End) {
         self.abort_socket(name);
         self.fail_link(name, "a fatal error of the queue pair");

@@ -42,14 +42,18 @@ impl Machine {
 }
 
 impl Network for Machine {
-    fn socket(&self, _: &Route) -> std::io::Result<Box<dyn Stream>> {
+    fn socket(&self, route: &Route) -> std::io::Result<Box<dyn Stream>> {
         allocate("socket").map_err(|error| error.cause)?;
-        Ok(Box::new(with(|world| world.open_socket(*self))))
+        Ok(Box::new(with(|world| {
+            world.open_socket(*self, route.peer.port())
+        })))
     }
 
-    fn resolve_route(&self, _: &Route) -> verbs::Result<Box<dyn RouteResolver>> {
+    fn resolve_route(&self, route: &Route) -> verbs::Result<Box<dyn RouteResolver>> {
         allocate("rdma_create_id")?;
-        Ok(Box::new(with(|world| world.resolve_route(*self))))
+        Ok(Box::new(with(|world| {
+            world.resolve_route(*self, route.peer.port())
+        })))
     }
 
     fn lockable(&self) -> usize {

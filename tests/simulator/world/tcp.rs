@@ -19,6 +19,8 @@ const UNPROTECTED: usize = 128;
 
 pub struct State {
     pub machine: Machine,
+    /// The target's port.
+    port: u16,
     /// Where its bytes go.
     pub path: Option<Path>,
     peer: Option<Fd>,
@@ -64,10 +66,11 @@ impl Drop for Socket {
 }
 
 impl World {
-    pub(super) fn open_socket(&mut self, machine: Machine) -> Socket {
+    pub(super) fn open_socket(&mut self, machine: Machine, port: u16) -> Socket {
         let name = self.name();
         let state = State {
             machine,
+            port,
             path: None,
             peer: None,
             sent: 0,
@@ -85,15 +88,15 @@ impl World {
     }
 
     pub(super) fn connect(&mut self, caller: Caller, name: Fd) {
-        let host = self.socket(name).machine;
-        let path = self.cables.connect(host);
+        let (host, port) = (self.socket(name).machine, self.socket(name).port);
+        let path = self.cables.connect(host, port);
         let socket = self.socket(name);
         (socket.path, socket.connecting) = (Some(path), Some(caller));
         self.transmit(path, move |world| {
             if !world.listening {
                 return world.reset(path.reversed(), name, Errno::CONNREFUSED);
             }
-            let accepted = world.open_socket(Machine::TARGET);
+            let accepted = world.open_socket(Machine::TARGET, port);
             let peer = accepted.0;
             let socket = world.socket(peer);
             (socket.path, socket.peer) = (Some(path.reversed()), Some(name));

@@ -24,13 +24,24 @@ impl Nvmet {
     /// A subsystem with no namespace, that does not [`listen`](Self::listen) yet.
     #[track_caller]
     pub fn new(sandbox: &Sandbox, transport: Transport) -> Self {
+        Self::on_new_port(sandbox, transport, None)
+    }
+
+    /// The same subsystem on a further port, which does not listen yet. Dropping either removes the namespaces.
+    #[track_caller]
+    pub fn on_another_port(&self, transport: Transport) -> Self {
+        Self::on_new_port(&self.sandbox, transport, Some(self.nqn.clone()))
+    }
+
+    #[track_caller]
+    fn on_new_port(sandbox: &Sandbox, transport: Transport, nqn: Option<String>) -> Self {
         static NEXT_PORT: AtomicU16 = AtomicU16::new(14420);
         load_module(sandbox, &format!("nvmet_{transport}"));
         let (address, port) = (
             transport.address(),
             NEXT_PORT.fetch_add(1, Ordering::Relaxed),
         );
-        let nqn = format!("nqn.2026-12.io.farblock:nvmet{port}:disk");
+        let nqn = nqn.unwrap_or_else(|| format!("nqn.2026-12.io.farblock:nvmet{port}:disk"));
         let nvmet = Self {
             sandbox: sandbox.clone(),
             url: format!("{transport}://{address}:{port}/{nqn}"),
@@ -38,7 +49,7 @@ impl Nvmet {
             port: Path::new(Self::ROOT).join(format!("ports/{port}")),
             nqn,
         };
-        fs::create_dir(&nvmet.subsystem).unwrap();
+        fs::create_dir_all(&nvmet.subsystem).unwrap();
         fs::create_dir(&nvmet.port).unwrap();
         nvmet.set("attr_allow_any_host", "1");
         nvmet.set_port("addr_trtype", &transport.to_string());

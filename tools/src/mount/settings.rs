@@ -78,7 +78,7 @@ pub enum UnknownOptions {
 }
 
 impl MountSettings {
-    /// Takes in the words of `-o`. A later one overrides an earlier one, and a flag.
+    /// Takes in the words of `-o`. A later one overrides an earlier one, and a flag, but paths add up.
     pub fn apply(&mut self, options: &[String], unknown: UnknownOptions) -> Outcome {
         let flags = Self::augment_args(clap::Command::new("farblock")).disable_help_flag(true);
         let names: Vec<&str> = flags
@@ -111,7 +111,10 @@ impl MountSettings {
                     let _ = found.try_clear_id(id);
                 }
             }
-            this.update_from_arg_matches(&found)
+            let earlier = std::mem::take(&mut this.connection.path);
+            let updated = this.update_from_arg_matches(&found);
+            this.connection.path.splice(..0, earlier);
+            updated
         };
         update(self)
             .map_err(|error| Failure::usage(format_args!("-o: {}", cli::one_line_message(&error))))
@@ -235,6 +238,19 @@ mod tests {
             (Duration::from_secs(9), None)
         );
         assert_eq!((fuse.uid, fuse.mode), (0, 0o640));
+    }
+
+    #[test]
+    fn paths_add_up_in_their_order() {
+        let options = "path=tcp://b,path_policy=queue-depth,path=rdma://c";
+        let settings = settings("--path tcp://a", options, UnknownOptions::Refuse).unwrap();
+        let session = settings.session_options().unwrap();
+        let hosts: Vec<_> = session.paths.iter().map(|url| &url.host).collect();
+        assert_eq!(hosts, ["a", "b", "c"]);
+        assert_eq!(
+            session.path_policy,
+            farblock_initiator::PathPolicy::QueueDepth
+        );
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::path::Path;
 use farblock_common::shell::Word;
 use farblock_common::units::format_size;
 use farblock_initiator::fuse::FuseTransport;
-use farblock_initiator::{Counters, Namespace, State, Status, Url};
+use farblock_initiator::{Counters, Namespace, PathStatus, State, Status, Url};
 use serde::{Deserialize, Serialize};
 
 use super::MountRequest;
@@ -67,6 +67,8 @@ pub fn render(mount: &MountStatus) -> String {
         ("  nqn", session.nqn.to_string()),
         ("  host", session.host_nqn.to_string()),
     ];
+    let is_plain = matches!(&session.paths[..], [only] if only.ana_state.is_none());
+    let paths = (session.paths.iter().filter(|_| !is_plain)).map(|it| ("  path", path(it)));
     let files = session
         .namespaces
         .iter()
@@ -93,11 +95,23 @@ pub fn render(mount: &MountStatus) -> String {
     let work = output::io_rows(&session.counters, &session.latency);
     let rows = head
         .into_iter()
+        .chain(paths)
         .chain(files)
         .chain(negotiated)
         .chain(device)
         .chain(work);
     output::table(rows.map(|(name, value)| [name.into(), value]))
+}
+
+fn path(path: &PathStatus) -> String {
+    let (url, state) = (Word(&path.url), path.state);
+    match (path.ana_state, &path.last_error) {
+        (Some(ana), _) if state == State::Connected || !ana.is_usable() => {
+            format!("{url} {state}, ANA {ana}")
+        }
+        (_, Some(error)) if state != State::Connected => format!("{url} {state}: {error}"),
+        _ => format!("{url} {state}"),
+    }
 }
 
 fn file(namespace: &Namespace) -> String {

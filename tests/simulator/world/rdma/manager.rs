@@ -68,6 +68,8 @@ impl Device for Card {
 
 pub struct Resolver {
     host: Machine,
+    /// The target's port.
+    port: u16,
     signal: Fd,
     /// The address, and then the route.
     steps_left: u8,
@@ -92,7 +94,7 @@ impl RouteResolver for Resolver {
             Ok(Some(Box::new(End {
                 card: world.card(self.host),
                 other: Machine::TARGET,
-                path: world.cables.connect(self.host),
+                path: world.cables.connect(self.host, self.port),
                 request: None,
             }) as _))
         })
@@ -153,11 +155,12 @@ impl Drop for End {
 }
 
 impl World {
-    pub(in crate::world) fn resolve_route(&mut self, host: Machine) -> Resolver {
+    pub(in crate::world) fn resolve_route(&mut self, host: Machine, port: u16) -> Resolver {
         let signal = self.new_signal();
         self.resolve(signal);
         Resolver {
             host,
+            port,
             signal,
             steps_left: 2,
         }
