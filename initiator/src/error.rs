@@ -208,7 +208,7 @@ impl ConnectError {
     /// A path's cache epoch is not that of the active paths.
     pub(crate) fn other_cache() -> Self {
         ConnectErrorKind::WrongVolume.because(
-            "its target has another cache than that of the paths in use; check that it does not \
+            "this path's target has another cache than the other paths'; check that it does not \
              serve a copy of the volume",
         )
     }

@@ -128,7 +128,11 @@ impl Scenario {
             }
         }
         if sabotage == Some(Sabotage::PathFence) {
-            scenario.menu = vec![Fault::BreakPath];
+            (scenario.menu, scenario.faults) = (vec![Fault::BreakPath], 32);
+            for host in &mut scenario.hosts {
+                host.paths.resize(2, Transport::Tcp);
+                host.extensions = true;
+            }
         } else if scenario.hosts.iter().any(|host| host.paths.len() > 1) {
             scenario
                 .menu

@@ -70,6 +70,14 @@ impl NamespaceInfo {
             && self.block_size == other.block_size
     }
 
+    /// True if both are one namespace by their identifiers, and are usable behind different caches.
+    pub fn is_copy_of(&self, other: &Self) -> bool {
+        let epochs = self.cache_epoch.zip(other.cache_epoch);
+        self.has_identity_of(other)
+            && (self.is_usable() && other.is_usable())
+            && epochs.is_some_and(|(ours, theirs)| ours != theirs)
+    }
+
     /// False if the ANA state rules out I/O through the controller that was scanned.
     pub fn is_usable(&self) -> bool {
         self.ana_state.is_none_or(AnaState::is_usable)

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use farblock_common::wire::Status;
 
 use super::job::{Failure, Job, JobOp};
-use crate::Error;
 use crate::admin::CommandLimits;
+use crate::{Error, Options};
 
 /// The default of Linux's `nvme_core.max_retries`.
 const MAX_RETRIES: u32 = 5;
@@ -57,14 +57,16 @@ pub(super) fn classify(status: Status, op: JobOp, limits: &mut CommandLimits) ->
 /// Decides when a channel's failed jobs start again.
 pub(super) struct RetryPolicy {
     loss_timeout: Option<Duration>,
+    has_several_paths: bool,
     /// When the target first reported an outage, if no job has succeeded since.
     outage_since: Option<Instant>,
 }
 
 impl RetryPolicy {
-    pub fn new(loss_timeout: Option<Duration>) -> Self {
+    pub fn new(options: &Options) -> Self {
         Self {
-            loss_timeout,
+            loss_timeout: options.loss_timeout,
+            has_several_paths: !options.paths.is_empty(),
             outage_since: None,
         }
     }
@@ -78,10 +80,13 @@ impl RetryPolicy {
     }
 
     /// The delay before a job starts again, or `None` if it must fail. A checksum error is retried
-    /// at once.
+    /// at once, and so is a path error that another path may not have.
     pub fn delay(&mut self, job: &mut Job, failure: Failure, now: Instant) -> Option<Duration> {
         match failure {
             Failure::Fatal(_) => None,
+            Failure::Outage(_) if self.has_several_paths && job.failed_on.is_none() => {
+                Some(Duration::ZERO)
+            }
             Failure::Outage(_) => {
                 let since = *self.outage_since.get_or_insert(now);
                 let waited = now - *job.first_interrupted.get_or_insert(since);

@@ -62,7 +62,7 @@ impl Scheduler {
             namespaces: Vec::new(),
             passed_over: Vec::new(),
             selector: PathSelector::new(options.path_policy),
-            retry_policy: RetryPolicy::new(options.loss_timeout),
+            retry_policy: RetryPolicy::new(options),
             refusal: None,
             memory,
             volume: Arc::clone(volume),
@@ -268,13 +268,13 @@ impl Scheduler {
                 .jobs
                 .remove(key, self.record_success(&self.jobs.jobs[key]));
         };
-        if let Failure::Outage(error) = failure
-            && !self.retry_policy.is_in_outage()
-        {
-            warn!("{error}; I/O waits as for a lost target");
-            self.volume.monitor().lock().last_error = Some(error.to_string());
+        let was_in_outage = self.retry_policy.is_in_outage();
+        let delay = self.retry_policy.delay(job, failure, now);
+        if self.retry_policy.is_in_outage() && !was_in_outage {
+            warn!("{}; I/O waits as for a lost target", failure.error());
+            self.volume.monitor().lock().last_error = Some(failure.error().to_string());
         }
-        let Some(delay) = self.retry_policy.delay(job, failure, now) else {
+        let Some(delay) = delay else {
             return self.jobs.remove(key, Err(failure.error()));
         };
         let (channel, job) = (self.channel.0, u64::from(key));

@@ -58,9 +58,13 @@ impl VolumeState {
         });
         let is_shared =
             |new: &NamespaceInfo| first.namespaces.iter().any(|it| it.has_identity_of(new));
+        let is_copy = |new: &NamespaceInfo| first.namespaces.iter().any(|it| it.is_copy_of(new));
         // After the start, the namespace table is what a path is compared with.
-        let is_same = self.state != State::Connecting || found.iter().any(is_shared);
-        if is_same && first.subsystem == *subsystem {
+        let is_starting = self.state == State::Connecting;
+        if first.subsystem == *subsystem && (!is_starting || found.iter().any(is_shared)) {
+            if is_starting && found.iter().any(is_copy) {
+                return Err(ConnectError::other_cache());
+            }
             self.paths[path.0].has_answered = true;
             return Ok(());
         }

@@ -153,6 +153,11 @@ fn a_write_that_the_last_owner_completes_late_is_sent_again() {
 
 #[test]
 fn paths_with_two_caches_are_never_used_together() {
+    let copies = gateways([Optimized; 2]);
+    copies[1].lock().epoch = 2;
+    let refused = Session::connect(&copies[0].url(), &options_with(&copies[1]));
+    assert!(refused.unwrap_err().to_string().contains("another cache"));
+
     let fakes = gateways([Optimized, Inaccessible]);
     fakes[1].lock().epoch = 2;
     let mut session = connect(&fakes, [Connected, Standby]);
@@ -165,4 +170,16 @@ fn paths_with_two_caches_are_never_used_together() {
     take_down(&fakes[0]);
     run_until_paths_are(&mut session, [Reconnecting, Connected]);
     assert_eq!(run(&mut session, Request::Flush), Err(Error::WritesLost));
+}
+
+/// A Claim that does not resume would hide that another host has had the volume meanwhile.
+#[test]
+fn a_claim_that_another_paths_has_overtaken_is_sent_again_with_its_generation() {
+    let fakes = gateways([Optimized; 2]);
+    connect(&fakes, [Connected; 2]);
+    let mut claims = fakes
+        .each_ref()
+        .map(|fake| fake.lock().claims().pop().unwrap());
+    claims.sort();
+    assert_eq!(claims, [None, Some(GENERATION)]);
 }

@@ -101,7 +101,9 @@ fn a_request_that_waits_for_room_on_its_path_holds_up_no_other() {
 
 #[test]
 fn a_failed_command_is_tried_on_another_path() {
-    let (fakes, mut session) = connect_both(Profile::MINIMAL, |_| {});
+    let (fakes, mut session) = connect_both(Profile::MINIMAL, |it| {
+        it.loss_timeout = Some(Duration::ZERO)
+    });
     fakes[0]
         .lock()
         .injections
