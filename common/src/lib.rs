@@ -1,9 +1,10 @@
 //! What both ends of farblock share: wire formats without I/O, and safe wrappers over memory,
-//! io_uring and verbs. All of the project's `unsafe` code is here.
+//! io_uring, verbs and Ceph. All of the project's `unsafe` code is here.
 //!
 //! This crate is internal, and promises no stable interface.
 
 pub mod auth;
+pub mod ceph;
 pub mod child_call;
 pub mod counters;
 pub mod cpus;

@@ -5,6 +5,7 @@
 
 mod auth;
 pub mod backend;
+mod ceph;
 mod image;
 pub mod limits;
 pub mod manager;
@@ -28,19 +29,21 @@ mod token;
 mod transport;
 mod worker;
 
+pub use ceph::{CephError, CephErrorKind};
 pub use image::{Image, ImageContext, ImageError, ImageErrorKind};
 pub use manager::{Error, Manager};
 pub use name::{InvalidName, Name, SnapshotName};
 pub use owner::{OwnerRecord, OwnerStore, Unstored};
 pub use pool::PoolError;
 pub use spec::{
-    BackendKind, HostRule, ImageSpec, Nguid, OneSided, Policy, RateLimits, Settings, VolumeSpec,
+    BackendKind, CephAccess, HostRule, ImageSpec, Nguid, OneSided, Policy, RateLimits, Settings,
+    VolumeSpec, is_rbd,
 };
 pub use status::{
-    ByOperation, HostStatus, ListenerStatus, Logins, SnapshotStatus, StatsSnapshot, TargetStatus,
-    VolumeFault, VolumeStatus,
+    BackendInUse, ByOperation, HostStatus, ListenerStatus, Logins, SnapshotStatus, StatsSnapshot,
+    TargetStatus, VolumeFault, VolumeStatus,
 };
-pub use subsystem::{Subsystem, SubsystemSpec};
+pub use subsystem::{Subsystem, SubsystemSpec, controller_ids};
 
 /// The target without its threads, listeners and images, for a simulator to drive.
 pub mod embed {

@@ -14,6 +14,8 @@ pub const VOLUMES: usize = 1024;
 pub const OPEN_SNAPSHOTS: usize = 1024;
 /// Listeners in all.
 pub const LISTENERS: usize = 256;
+/// Gateways to one Ceph pool. They share out the controller ids.
+pub const GATEWAYS: u16 = 16;
 /// I/O queues of one controller.
 pub const IO_QUEUES: u16 = 64;
 /// Entries of an I/O queue.
@@ -45,6 +47,8 @@ pub const IMAGE_ANSWER: Duration = Duration::from_secs(5);
 /// How long a target that has started keeps a volume for its last owner. Linux's host tries to
 /// reconnect every 10 s, and a mount every 2 s.
 pub const FIRST_CLAIM: Duration = Duration::from_secs(15);
+/// How long a gateway goes on serving after the last heartbeat that Ceph has taken.
+pub const LEASE: Duration = Duration::from_secs(5);
 /// How long a snapshot waits for the I/O in flight, with its volume paused.
 pub const QUIESCE: Duration = Duration::from_secs(10);
 /// How much of its rate limit an idle volume saves up.

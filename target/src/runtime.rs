@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use farblock_common::mutex::lock;
 use farblock_common::negotiated::DeviceInUse;
+use farblock_common::nqn::Nqn;
 use farblock_common::platform::Ring;
 use farblock_common::platform::rdma::Device;
 use tracing::warn;
@@ -76,6 +77,33 @@ impl Runtime {
     /// Ends all of a subsystem's controllers. Their hosts will reconnect.
     pub fn disconnect(&self, subsystem: &Subsystem, why: &str) {
         (self.shared).with_registry(|registry| registry.controllers.end_all(&subsystem.nqn, why));
+    }
+
+    /// Makes this gateway the one that serves a subsystem's I/O. No other may still be able to write,
+    /// and its owner store must have the record that the last one has left.
+    pub fn activate(&self, subsystem: &Subsystem, now: Instant) {
+        (self.shared).with_registry(|registry| registry.activate(subsystem, now));
+    }
+
+    /// Makes this gateway a standby for a subsystem, and disconnects its hosts.
+    pub fn stand_by(&self, subsystem: &Subsystem, why: &str) {
+        (self.shared).with_registry(|registry| registry.stand_by(subsystem, why));
+    }
+
+    /// Makes it a standby if the subsystem has no controller, and so no I/O. Returns whether it did.
+    pub fn stand_by_if_unused(&self, subsystem: &Subsystem) -> bool {
+        self.shared.with_registry(|registry| {
+            let is_unused = registry.controllers.count(&subsystem.nqn) == 0;
+            if is_unused {
+                registry.stand_by(subsystem, "");
+            }
+            is_unused
+        })
+    }
+
+    /// The hosts that have a controller of a subsystem, with or without I/O queues.
+    pub(crate) fn connected_hosts(&self, subsystem: &Subsystem) -> Vec<Nqn> {
+        (self.shared).with_registry(|registry| registry.controllers.connected_hosts(&subsystem.nqn))
     }
 
     /// Sets the ports that are listening, for the discovery log.

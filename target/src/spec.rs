@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use farblock_common::auth::Secret;
 use farblock_common::nqn::Nqn;
@@ -10,6 +10,14 @@ use farblock_common::url::Url;
 use farblock_common::wire::BlockSize;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
+
+pub(crate) const RBD_SCHEME: &str = "rbd://";
+
+/// True if this is no path, but names something on Ceph.
+pub fn is_rbd(path: &Path) -> bool {
+    path.to_str()
+        .is_some_and(|text| text.starts_with(RBD_SCHEME))
+}
 
 /// The settings of a whole target.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,10 +38,21 @@ pub struct Settings {
     /// Whether a volume of the command line or the configuration whose image cannot be opened is
     /// served once it can be.
     pub wait_for_images: bool,
-    /// The directory of its pool.
+    /// The directory of its pool, or `rbd://POOL`.
     pub pool: Option<PathBuf>,
+    /// How it reaches Ceph, if it has a volume there.
+    pub ceph: CephAccess,
     /// Where failed syncs, evictions and the volumes' owners are recorded.
     pub state_directory: PathBuf,
+}
+
+/// How to reach a Ceph cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CephAccess {
+    /// Its configuration file. By default, the one that Ceph's own tools would find.
+    pub conf: Option<PathBuf>,
+    /// The user. By default, `admin`.
+    pub user: Option<String>,
 }
 
 /// A volume to serve.
@@ -79,10 +98,10 @@ pub enum Nguid {
     Given(Uuid),
 }
 
-/// A file or block device, and how to use it.
+/// A file, a block device or an RBD image, and how to use it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ImageSpec {
-    /// Where it is.
+    /// Its path, or `rbd://POOL/IMAGE`.
     pub path: PathBuf,
     /// The size that it must have, and is created with if it is missing.
     pub size: Option<u64>,

@@ -24,7 +24,13 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path, format: u32) -> io::Result<
         Err(error) if error.kind() == ErrorKind::NotFound || is_out_of_reach() => return Ok(None),
         result => result?,
     };
-    let content: serde_json::Value = serde_json::from_slice(&bytes)?;
+    decode(&bytes, format).map(Some)
+}
+
+/// The content of a record. Another format is an error of the kind `Unsupported`.
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8], format: u32) -> io::Result<T> {
+    let content: serde_json::Value = serde_json::from_slice(bytes)
+        .map_err(|error| io::Error::other(format!("it is not JSON: {error}")))?;
     match content["format"].as_u64() {
         Some(found) if found == u64::from(format) => {}
         Some(found) => {
@@ -33,9 +39,17 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path, format: u32) -> io::Result<
             );
             return Err(io::Error::new(ErrorKind::Unsupported, message));
         }
-        None => return Err(io::Error::other("it names no format")),
+        None => return Err(io::Error::other("it names no format as a whole number")),
     }
-    Ok(Some(serde_json::from_value(content)?))
+    Ok(serde_json::from_value(content)?)
+}
+
+/// A record as text.
+pub(crate) fn encode(format: u32, content: &impl Serialize) -> io::Result<String> {
+    Ok(serde_json::to_string_pretty(&Versioned {
+        format,
+        content,
+    })?)
 }
 
 /// Replaces the file durably. A crash leaves the old content or the new.
@@ -47,8 +61,7 @@ pub(crate) fn replace(path: &Path, format: u32, content: &impl Serialize) -> io:
     let mut options = File::options();
     let mut file =
         (options.write(true).create(true).truncate(true).mode(0o600)).open(&temporary)?;
-    let text = serde_json::to_string_pretty(&Versioned { format, content })?;
-    writeln!(file, "{text}")?;
+    writeln!(file, "{}", encode(format, content)?)?;
     file.sync_all()?;
     fs::rename(&temporary, path)?;
     File::open(directory(path))?.sync_all()

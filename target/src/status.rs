@@ -7,11 +7,12 @@ use farblock_common::counters::{Counters, Histogram};
 use farblock_common::negotiated::{DeviceInUse, ExtensionsInUse};
 use farblock_common::nqn::Nqn;
 use farblock_common::url::{Transport, Url};
+use farblock_common::wire::AnaState;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::name::SnapshotName;
-use crate::spec::{BackendKind, OneSided, RateLimits};
+use crate::spec::{OneSided, RateLimits};
 
 /// A target at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -80,7 +81,10 @@ pub struct VolumeStatus {
     /// Whether it is lost when the machine stops.
     pub in_memory: bool,
     /// How its data moves.
-    pub backend: BackendKind,
+    pub backend: BackendInUse,
+    /// Optimized on the gateway that owns it, and Inaccessible on a standby. `None` unless it is on Ceph.
+    #[serde(default)]
+    pub ana_state: Option<AnaState>,
     /// The one-sided access that hosts get.
     pub one_sided: Option<OneSided>,
     /// What is wrong with it.
@@ -108,10 +112,27 @@ pub struct VolumeStatus {
 }
 
 impl VolumeStatus {
+    /// True on a gateway that does not own it.
+    pub fn is_standby(&self) -> bool {
+        self.ana_state.is_some_and(|state| !state.is_usable())
+    }
+
     /// True for a snapshot that a host has open.
     pub fn is_snapshot(&self) -> bool {
         SnapshotName::is_one(&self.name)
     }
+}
+
+/// How a volume's data moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendInUse {
+    /// Through a pool of buffers and io_uring.
+    Uring,
+    /// To and from the file's own pages.
+    Mmap,
+    /// Through a pool of buffers and librbd.
+    Rbd,
 }
 
 /// A snapshot in the pool.

@@ -3,14 +3,16 @@
 //! What users call a volume is a subsystem with one namespace.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use farblock_common::auth::Secret;
 use farblock_common::mutex::lock;
 use farblock_common::nqn::Nqn;
-use farblock_common::wire::NamespaceId;
+use farblock_common::wire::{ControllerId, NamespaceId};
 
 use crate::backend::Backend;
+use crate::limits;
 use crate::name::SnapshotName;
 use crate::namespace::Namespace;
 use crate::notify::WaitList;
@@ -28,6 +30,15 @@ pub struct SubsystemSpec {
     pub policy: Policy,
     /// The one-sided access that hosts get to a mapped namespace.
     pub one_sided: Option<OneSided>,
+    /// Set if several gateways serve it: the [`controller_ids`] of this one, which starts as a standby.
+    pub gateway: Option<RangeInclusive<u16>>,
+}
+
+/// The CNTLIDs of the gateway that has this slot among a pool's.
+pub fn controller_ids(slot: u16) -> RangeInclusive<u16> {
+    const SHARE: u16 = ControllerId::MAX.0 / limits::GATEWAYS;
+    const _: () = assert!(SHARE as usize > limits::CONTROLLERS + limits::DISCOVERY_CONTROLLERS);
+    slot * SHARE + 1..=(slot + 1) * SHARE
 }
 
 /// Serves a volume's snapshots, each from when a host first asks for it.
@@ -41,6 +52,7 @@ pub struct Subsystem {
     pub(crate) name: String,
     pub(crate) nqn: Nqn,
     pub(crate) one_sided: Option<OneSided>,
+    pub(crate) gateway: Option<RangeInclusive<u16>>,
     pub(crate) namespace: Arc<Namespace>,
     pub(crate) owner_store: Arc<dyn OwnerStore>,
     /// The queues that wait for another to drain, or for the owner record to be stored.
@@ -93,6 +105,7 @@ impl Subsystem {
             name: spec.name,
             nqn: spec.nqn,
             one_sided: spec.one_sided,
+            gateway: spec.gateway,
             owner_store,
             waiters: Arc::default(),
             snapshots: OnceLock::new(),

@@ -38,6 +38,7 @@ impl Target {
             mappings: usize::MAX,
         };
         let spec = SubsystemSpec {
+            gateway: None,
             name: "disk".into(),
             policy: Policy {
                 shared: plan.shared,

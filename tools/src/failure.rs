@@ -1,7 +1,6 @@
 //! How a command fails: one line, and an exit status.
 
 use std::fmt::{self, Display};
-use std::process::ExitCode;
 
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +34,8 @@ pub enum ErrorKind {
     HasSnapshots,
     /// The target has no pool, or the volume is not one of those that the command is for.
     NotInPool,
+    /// Ceph, its libraries or its configuration cannot be used.
+    Ceph,
     /// The pool cannot be read or changed.
     Pool,
     /// A record in the pool is damaged, or of a later version.
@@ -113,7 +114,7 @@ impl Failure {
     }
 
     /// Prints the line, and with `--json` the error too. Gives the status to exit with.
-    pub fn report(&self) -> ExitCode {
+    pub fn report(&self) -> u8 {
         output::note(self);
         output::report_error(
             &serde_json::json!({"error": {"kind": self.kind, "message": self.message}}),
@@ -121,8 +122,8 @@ impl Failure {
         self.exit_code()
     }
 
-    pub fn exit_code(&self) -> ExitCode {
-        ExitCode::from(self.status)
+    pub fn exit_code(&self) -> u8 {
+        self.status
     }
 }
 

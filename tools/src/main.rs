@@ -33,12 +33,14 @@ use serde_json::json;
 
 fn main() -> ExitCode {
     let outcome = run();
-    match (outcome, logging::flush()) {
-        (Ok(()), _) => ExitCode::SUCCESS,
+    let code = match (outcome, logging::flush()) {
+        (Ok(()), _) => 0,
         (Err(failure), true) => failure.report(),
         // Standard error is blocked.
         (Err(failure), false) => failure.exit_code(),
-    }
+    };
+    farblock_common::ceph::exit_if_loaded(code);
+    code.into()
 }
 
 fn run() -> Outcome {

@@ -14,7 +14,7 @@ use farblock_common::nqn::Nqn;
 use farblock_common::units::parse_size;
 use farblock_common::url::Url;
 use farblock_common::wire::BlockSize;
-use farblock_target::{BackendKind, Name, OneSided};
+use farblock_target::{BackendKind, Name, OneSided, is_rbd};
 use uuid::Uuid;
 
 const WORLD_READABLE: u32 = 0o004;
@@ -115,12 +115,23 @@ impl NamedPath {
         match path.to_str() {
             None => Err("the path is not UTF-8; rename the image, or link to it".into()),
             Some("") => Err("the path is empty; name a file or a block device".into()),
-            Some(url) if url.contains("://") => Err("this is a URL; put --listen before it".into()),
+            Some(url) if url.contains("://") && !is_rbd(url.as_ref()) => {
+                Err("this is a URL; put --listen before it".into())
+            }
             Some(path) => Ok(Self {
                 name,
                 path: path.into(),
             }),
         }
+    }
+}
+
+/// An image or a pool, as a process in another directory must be given it.
+pub fn absolute(path: &Path) -> std::io::Result<PathBuf> {
+    if is_rbd(path) {
+        Ok(path.into())
+    } else {
+        std::path::absolute(path)
     }
 }
 
@@ -132,7 +143,13 @@ pub fn name(text: &str) -> Result<String, String> {
 
 /// The name of a volume that was given none: `disk` for `disk.img`.
 pub fn default_name(path: &Path) -> String {
-    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    // An RBD image has no extension.
+    let stem = if is_rbd(path) {
+        path.file_name()
+    } else {
+        path.file_stem()
+    };
+    let stem = stem.unwrap_or_default().to_string_lossy();
     let mut stem = stem
         .trim_start_matches(['.', '-'])
         .replace(|c| !Name::allows(c), "_");
@@ -140,6 +157,16 @@ pub fn default_name(path: &Path) -> String {
         stem.pop();
     }
     name(&stem).unwrap_or_else(|_| "volume".into())
+}
+
+/// A user of Ceph, with or without `client.`.
+pub fn ceph_user(text: &str) -> Result<String, String> {
+    match text.trim() {
+        name if name.is_empty() || name.contains(|c: char| c.is_whitespace() || c.is_control()) => {
+            Err("this names no user of Ceph; give one such as farblock or client.farblock".into())
+        }
+        name => Ok(name.into()),
+    }
 }
 
 /// A URL to listen on.

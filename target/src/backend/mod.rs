@@ -1,5 +1,6 @@
 //! The interface between a namespace and its storage. Nothing here knows NVMe.
 
+pub(crate) mod extent_search;
 pub mod file;
 pub(crate) mod missing;
 
@@ -113,7 +114,8 @@ pub enum BlockIo {
 pub struct BlockCompletion {
     /// The tag that was passed to [`BackendChannel::submit`].
     pub tag: Key,
-    /// The host is told of a [lack of space](is_lack_of_space), and of no other cause.
+    /// The host is told of a [lack of space](is_lack_of_space) and of storage that is
+    /// [inaccessible], and of no other cause.
     pub result: io::Result<()>,
     /// The result of a [`BlockIo::Map`].
     pub extents: Option<ExtentMap>,
@@ -125,6 +127,21 @@ pub fn is_lack_of_space(error: &io::Error) -> bool {
         error.kind(),
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
     )
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("this gateway does not own the volume")]
+struct Inaccessible;
+
+/// The error of storage that another gateway has, or may have, taken over.
+pub fn inaccessible() -> io::Error {
+    io::Error::other(Inaccessible)
+}
+
+pub(crate) fn is_inaccessible(error: &io::Error) -> bool {
+    error
+        .get_ref()
+        .is_some_and(|cause| cause.is::<Inaccessible>())
 }
 
 /// What a channel may use of its thread and its queue.

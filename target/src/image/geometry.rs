@@ -34,7 +34,7 @@ pub(super) fn volume_size(
 }
 
 /// Checks a size that an operator gave.
-pub(super) fn check_request(size: u64, block_size: BlockSize) -> Result<(), ImageErrorKind> {
+pub(crate) fn check_request(size: u64, block_size: BlockSize) -> Result<(), ImageErrorKind> {
     let block = block_size.bytes();
     match block_size.to_blocks(size) {
         None | Some(0) => Err(ImageErrorKind::UnevenRequest { size, block }),

@@ -8,6 +8,7 @@ use farblock_common::nqn::{Nqn, NqnError};
 use farblock_common::units::format_duration;
 use farblock_common::url::Url;
 
+use crate::ceph::CephError;
 use crate::image::ImageError;
 use crate::limits;
 use crate::name::{InvalidName, Name, SnapshotName};
@@ -25,6 +26,8 @@ pub enum Error {
     Server(#[from] ServerError),
     #[error(transparent)]
     Pool(#[from] PoolError),
+    #[error(transparent)]
+    Ceph(#[from] CephError),
     #[error(transparent)]
     Name(#[from] InvalidName),
     /// No volume allows any host, so a listener that other machines can reach is a mistake.
@@ -96,6 +99,10 @@ pub enum Error {
     NotInPool(String),
     #[error("{0} has its image in the pool, where it is always served")]
     InPool(String),
+    #[error(
+        "the image of {0} is on Ceph, so only a pool there can have it; serve it without --keep, or use --pool rbd://POOL"
+    )]
+    OnCeph(String),
     #[error("{0} is a snapshot, which has its volume's hosts and limits")]
     IsSnapshot(String),
     #[error("{} belongs to a volume of the pool; copy it out, or clone a snapshot", .0.display())]
@@ -152,6 +159,7 @@ impl Error {
     pub(super) fn may_pass(&self) -> bool {
         match self {
             Self::Image(error) => !error.kind.is_about_settings(),
+            Self::Ceph(error) => !error.kind.is_about_settings(),
             _ => matches!(
                 self,
                 Self::OwnerRecord { .. } | Self::EvictionRecord { .. } | Self::NoAnswer(_)

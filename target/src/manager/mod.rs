@@ -1,6 +1,7 @@
 //! The one owner of what a target serves. Every command and every reload goes through it.
 
 mod catalog;
+mod ceph;
 mod error;
 mod evictions;
 mod name_locks;
@@ -10,12 +11,14 @@ mod pool;
 mod preflight;
 mod reconcile;
 mod set;
+mod storage;
 mod update;
 mod validate;
 mod volume;
 mod watch;
 mod watch_state;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, RwLock, Weak};
 use std::time::Duration;
 
@@ -29,9 +32,11 @@ pub use self::preflight::Finding;
 pub use self::reconcile::Change;
 pub use self::update::Update;
 
+use self::storage::Storage;
 pub use self::volume::Origin;
-use self::volume::{Storage, Volume};
+use self::volume::Volume;
 use crate::backend::file::BackingFile;
+use crate::ceph::{Gateways, PoolUrl, Store};
 use crate::image;
 use crate::limits;
 use crate::pool::Pool;
@@ -44,7 +49,13 @@ pub struct Manager {
     this: Weak<Self>,
     settings: Settings,
     server: Server,
+    /// Its pool, if that is a directory.
     pool: Option<Pool>,
+    /// Its pool, if that is on Ceph.
+    ceph_pool: Option<PoolUrl>,
+    gateways: Gateways,
+    /// The Ceph pools whose records a thread follows.
+    followed: Mutex<BTreeSet<PoolUrl>>,
     /// Never held while a disk is waited for.
     catalog: Mutex<Catalog>,
     /// Shared while an image may be created, so that a shutdown leaves none half created.
@@ -66,7 +77,14 @@ impl Manager {
 
     /// Checks that the pool, if there is one, exists or could be created.
     pub fn check_pool(settings: &Settings) -> Result<(), Error> {
-        Ok(settings.pool.as_deref().map_or(Ok(()), Pool::check)?)
+        let Some(path) = &settings.pool else {
+            return Ok(());
+        };
+        match PoolUrl::parse(path)? {
+            Some(_) if settings.wait_for_images => Ok(()),
+            Some(url) => Ok(Store::connect(&settings.ceph, &url).map(drop)?),
+            None => Ok(Pool::check(path)?),
+        }
     }
 
     /// Checks that only this machine can reach the listeners, as suits a target that allows no host.
@@ -113,12 +131,22 @@ impl Manager {
         Self::check(&settings, volumes)?;
 
         let server = Server::start(&settings)?;
-        let pool = settings.pool.as_deref().map(Pool::open).transpose()?;
+        let ceph_pool = settings
+            .pool
+            .as_deref()
+            .map(PoolUrl::parse)
+            .transpose()?
+            .flatten();
+        let directory = settings.pool.as_deref().filter(|_| ceph_pool.is_none());
+        let pool = directory.map(Pool::open).transpose()?;
         let manager = Arc::new_cyclic(|this| Self {
             this: this.clone(),
+            gateways: Gateways::new(settings.ceph.clone(), server.runtime()),
+            followed: Mutex::default(),
             settings,
             server,
             pool,
+            ceph_pool,
             operations: NameLocks::default(),
             records: NameLocks::default(),
             catalog: Mutex::default(),
@@ -131,10 +159,21 @@ impl Manager {
             .and_then(|()| Ok(manager.server.listen()?));
         let mut catalog = lock(&manager.catalog);
         catalog.is_announced = true;
-        if started.is_err() {
-            catalog.volumes().for_each(Volume::remove_image_if_new);
-        }
+        let failed: Vec<_> = catalog
+            .volumes()
+            .filter(|_| started.is_err())
+            .cloned()
+            .collect();
         drop(catalog);
+        if started.is_err() {
+            failed.iter().for_each(Volume::remove_image_if_new);
+            // Another gateway would otherwise have to wait for this one's locks.
+            let on_ceph = failed.iter().filter(|it| it.rbd().is_some());
+            on_ceph
+                .flat_map(|it| &it.storage)
+                .for_each(|storage| drop(storage.close()));
+            manager.gateways.leave();
+        }
         started.map(|()| manager)
     }
 
@@ -159,15 +198,20 @@ impl Manager {
     ///
     /// The pool forgets a volume whose image is kept elsewhere. Its other volumes can only be deleted.
     pub fn remove(&self, name: &str, force: bool) -> Result<(Origin, Option<VolumeFault>), Error> {
-        if let Volume {
+        if let volume @ Volume {
             origin: Origin::Pool,
-            spec,
             ..
         } = self.find(name)?
         {
-            if spec.owner_directory.is_some() {
-                return Err(Error::InPool(spec.name.clone()));
+            if let Some(url) = &self.ceph_pool {
+                let name = volume.pool_name()?;
+                return self
+                    .on_ceph(url, move |pool| pool.forget(&name, force))
+                    .map(|()| (Origin::Pool, None));
+            } else if volume.spec.owner_directory.is_some() {
+                return Err(Error::InPool(volume.spec.name.clone()));
             }
+            drop(volume);
             return Ok((Origin::Pool, self.take_out(name, false, force)?.1));
         }
         let volume = self.detach(name, force)?;
@@ -186,6 +230,15 @@ impl Manager {
     /// Grows a volume to `size`, or else to the size that its image now has.
     pub fn resize(&self, name: &str, size: Option<u64>) -> Result<(), Error> {
         let (_operation, volume) = self.lock_volume(&self.operations, name)?;
+        if let Some((image, gateway)) = volume.rbd() {
+            let (image, shared) = (Arc::clone(image), Arc::clone(gateway));
+            return Ok(gateway.while_reachable(move || {
+                size.map_or(Ok(()), |size| image.grow(size))?;
+                // The gateway that owns the image must know its size before a host does.
+                shared.wait_until_applied(shared.store().touch()?)?;
+                image.follow_size(true)
+            })??);
+        }
         let image = volume.image()?;
         if image.path_fault().is_some() {
             return Err(Error::ImageGone(name.into()));
@@ -200,6 +253,12 @@ impl Manager {
     /// still has.
     pub fn clear(self: &Arc<Self>, name: &str) -> Result<Option<VolumeFault>, Error> {
         let volume = self.find(name)?;
+        if let Some((image, _)) = volume.rbd() {
+            if volume.inspect().is_some() {
+                image.abandon();
+            }
+            return Ok(None);
+        }
         let image = volume.image()?;
         if image.has_failed_sync() {
             // Hosts read the cache epoch when they connect, and so learn what they may have lost.
@@ -279,6 +338,7 @@ impl Manager {
             move || manager.close(volume, Duration::ZERO).map(drop)
         };
         let results = parallel::run_all(volumes.into_iter().map(close).collect(), Duration::MAX);
+        self.gateways.leave();
         drop(self.creating.write());
         results.into_iter().collect()
     }
@@ -317,7 +377,7 @@ impl Manager {
     fn close(&self, volume: Volume, timeout: Duration) -> Result<Option<VolumeFault>, Error> {
         let name = volume.spec.name.clone();
         let closed = if self.server.drain(&volume.subsystem, timeout) {
-            let synced = volume.storage.iter().try_for_each(Storage::sync);
+            let synced = volume.storage.iter().try_for_each(Storage::close);
             let trouble = volume.inspect();
             synced.map(|()| trouble)
         } else {

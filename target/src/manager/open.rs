@@ -12,10 +12,12 @@ use tracing::warn;
 use super::catalog::Catalog;
 use super::error::Error;
 use super::pool::OnDemand;
+use super::storage::{Opened, Storage};
 use super::validate::{self, Listeners};
-use super::volume::{Origin, Storage, Volume};
+use super::volume::{Origin, Volume};
 use super::{Manager, parallel};
 use crate::backend::file::BackingFile;
+use crate::ceph::ImageUrl;
 use crate::image::{Image, ImageContext};
 use crate::limits;
 use crate::namespace::Throttle;
@@ -75,7 +77,7 @@ impl Manager {
         nqn: Nqn,
     ) -> Result<Volume, Error> {
         let _creating = spec.image.size.map(|_| self.creating.read());
-        let opened = self.open_storage(spec);
+        let opened = self.open_storage(spec, origin);
         let mut catalog = lock(&self.catalog);
         let volume = opened.map(|storage| Volume::new(spec.clone(), origin, nqn, Some(storage)));
         let served = volume.and_then(|volume| self.attach(&mut catalog, volume));
@@ -108,7 +110,7 @@ impl Manager {
     /// Opens the image of a volume that has been waiting for it, and serves that in its place.
     pub(super) fn open_awaited(&self, waiting: &Volume) -> Result<(), Error> {
         let _creating = waiting.spec.image.size.map(|_| self.creating.read());
-        let storage = self.open_storage(&waiting.spec)?;
+        let storage = self.open_storage(&waiting.spec, waiting.origin)?;
         let mut catalog = lock(&self.catalog);
         // A reload may have removed the volume meanwhile, or changed its hosts.
         let current = catalog.get(&waiting.spec.name);
@@ -130,7 +132,16 @@ impl Manager {
         }
     }
 
-    fn open_storage(&self, spec: &VolumeSpec) -> Result<Storage, Error> {
+    fn open_storage(&self, spec: &VolumeSpec, origin: Origin) -> Result<Opened, Error> {
+        let path = &spec.image.path;
+        if let Some(url) = ImageUrl::parse(path)? {
+            let gateway = self.gateway(&url.pool)?;
+            return Storage::open_rbd(spec, url, gateway);
+        } else if matches!(origin, Origin::Configuration | Origin::Request)
+            && self.pool.as_ref().is_some_and(|pool| pool.owns(path))
+        {
+            return Err(Error::WithinPool(path.clone()));
+        }
         let name = &spec.name;
         let image = Image::open(&spec.image_to_open(), &self.image_context(spec))?;
         if image.has_failed_sync() {
@@ -139,7 +150,7 @@ impl Manager {
                 Operand(name)
             );
         }
-        Storage::new(spec, image, &self.settings.state_directory)
+        Storage::of_file(spec, image, &self.settings.state_directory)
     }
 
     pub(super) fn attach(&self, catalog: &mut Catalog, volume: Volume) -> Result<Volume, Error> {
@@ -157,6 +168,9 @@ impl Manager {
             None => Throttle::new(volume.spec.limits, Instant::now()),
         });
         self.server.attach(Arc::clone(subsystem));
+        volume
+            .rbd()
+            .inspect(|(image, gateway)| gateway.serve(image, subsystem));
         Ok(volume)
     }
 }

@@ -2,17 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+
+use farblock_common::mutex::lock;
 
 use uuid::Uuid;
 
 use super::error::Error;
 use super::evictions::EvictionFile;
 use super::parallel;
-use super::volume::open_owner_file;
+use super::storage::open_owner_file;
+use crate::ceph::{self, CephError, CephErrorKind, ImageUrl, PoolUrl, Store};
 use crate::image::{self, ImageContext};
 use crate::limits;
-use crate::spec::{Settings, VolumeSpec};
+use crate::spec::{CephAccess, Settings, VolumeSpec};
 use crate::status::VolumeStatus;
 
 /// A problem with the volume at this index.
@@ -36,6 +39,8 @@ pub(super) fn check_images<'a>(
 ) -> Result<Vec<Finding>, Finding> {
     let examiner = Arc::new(Examiner {
         state_directory: settings.state_directory.clone(),
+        ceph: settings.ceph.clone(),
+        stores: Mutex::default(),
         served: served.map(|all| {
             let each = all.iter().map(|it| (it.uuid, it.path.clone()));
             each.unzip()
@@ -72,6 +77,8 @@ pub(super) fn check_images<'a>(
 /// The checks that may wait for an image's disk.
 struct Examiner {
     state_directory: PathBuf,
+    ceph: CephAccess,
+    stores: Mutex<BTreeMap<PoolUrl, Result<Store, CephError>>>,
     /// The UUIDs and the paths of the images whose locks are not tried. `None` if no lock is.
     served: Option<(BTreeSet<Uuid>, BTreeSet<PathBuf>)>,
 }
@@ -79,6 +86,9 @@ struct Examiner {
 impl Examiner {
     /// Returns what tells the image from all others.
     fn examine(&self, spec: &VolumeSpec) -> Result<Uuid, Error> {
+        if let Some(url) = ImageUrl::parse(&spec.image.path)? {
+            return Ok(self.examine_rbd(&url, spec)?);
+        }
         let context = ImageContext {
             state_directory: &self.state_directory,
             lockable: 0,
@@ -94,6 +104,31 @@ impl Examiner {
             image::check_lockable(&spec.image)?;
         }
         Ok(identity)
+    }
+
+    fn examine_rbd(&self, url: &ImageUrl, spec: &VolumeSpec) -> Result<Uuid, CephError> {
+        let connect = || Store::connect(&self.ceph, &url.pool);
+        let store = lock(&self.stores)
+            .entry(url.pool.clone())
+            .or_insert_with(connect)
+            .clone()?;
+        match store.open(url, true) {
+            Err(error)
+                if matches!(*error.kind, CephErrorKind::NoImage)
+                    && spec.image.size.is_some()
+                    && !spec.image.read_only =>
+            {
+                Ok(Uuid::new_v5(
+                    &Uuid::NAMESPACE_URL,
+                    url.to_string().as_bytes(),
+                ))
+            }
+            image => {
+                let image = image?;
+                ceph::check_image(url, &image, &spec.image)?;
+                ceph::identity(&store, url, &image)
+            }
+        }
     }
 }
 

@@ -45,7 +45,12 @@ impl Update {
     }
 
     fn allow(&self, host: &Nqn, policy: &mut Policy) {
-        policy.evicted.remove(host);
+        let was_evicted = policy.evicted.remove(host);
+        // Listing it would keep out the other local users' hosts.
+        if was_evicted && policy.is_private() && self.read_only.is_none() && self.secrets.is_none()
+        {
+            return;
+        }
         let index = policy.hosts.iter().position(|rule| rule.nqn == *host);
         let index = index.unwrap_or_else(|| {
             policy.hosts.push(HostRule {
@@ -59,7 +64,8 @@ impl Update {
         let rule = &mut policy.hosts[index];
         rule.read_only = self.read_only.unwrap_or(rule.read_only);
         if let Some((secret, controller_secret)) = self.secrets.clone() {
-            (rule.secret, rule.controller_secret) = (Some(secret), controller_secret);
+            rule.secret = Some(secret);
+            rule.controller_secret = controller_secret.or(rule.controller_secret.take());
         }
     }
 }

@@ -8,7 +8,9 @@ use farblock_common::url::{Transport, Url};
 use super::catalog::Names;
 use super::error::{Error, OneSidedNeed};
 use super::volume::Origin;
+use crate::ceph::{self, ImageUrl};
 use crate::limits;
+use crate::name::Name;
 use crate::spec::{BackendKind, HostRule, OneSided, Policy, Settings, VolumeSpec};
 
 /// A volume's NQN: the one that was given, or else one made of its name.
@@ -21,8 +23,12 @@ pub(super) fn nqn(spec: &VolumeSpec) -> Result<Nqn, Error> {
         Some(nqn) if nqn.is_discovery() => Err(Error::ReservedNqn(nqn.clone())),
         Some(nqn) => Ok(nqn.clone()),
         None => {
-            let machine = rustix::system::uname();
-            Nqn::for_volume(&machine.nodename().to_string_lossy(), &spec.name).map_err(|cause| {
+            // Every gateway must arrive at the same.
+            let place = match ImageUrl::parse(&spec.image.path)? {
+                Some(url) => format!("rbd.{}", url.pool.name().replace(|c| !Name::allows(c), "_")),
+                None => rustix::system::uname().nodename().to_string_lossy().into(),
+            };
+            Nqn::for_volume(&place, &spec.name).map_err(|cause| {
                 let name = spec.name.clone();
                 Error::InvalidNqn { name, cause }
             })
@@ -53,6 +59,9 @@ pub(super) fn check_volume(
     listeners: &Listeners,
 ) -> Result<Nqn, Error> {
     let (name, nqn) = (spec.name.clone(), nqn(spec)?);
+    if let Some(url) = ImageUrl::parse(&spec.image.path)? {
+        ceph::check_settings(&url, spec)?;
+    }
     // A volume of the pool can be given its hosts later.
     if spec.policy.is_private() && !listeners.takes_local_users && origin != Origin::Pool {
         return Err(Error::Unreachable(name));

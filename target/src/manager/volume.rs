@@ -1,7 +1,5 @@
 //! A volume that the manager serves, or whose image it waits for.
 
-use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::Arc;
 
 use farblock_common::nqn::Nqn;
@@ -9,14 +7,14 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::error::Error;
-use super::evictions::EvictionFile;
+use super::storage::{Opened, Storage};
 use super::watch_state::WatchState;
-use crate::backend::Backend;
-use crate::backend::file::{BackingFile, FileBackend};
+
 use crate::backend::missing::MissingBackend;
+use crate::ceph::{Gateway, RbdVolume};
 use crate::image::Image;
 use crate::name::Name;
-use crate::owner::{OwnerFile, OwnerStore, Unstored};
+use crate::owner::Unstored;
 use crate::spec::{ImageSpec, VolumeSpec};
 use crate::status::VolumeFault;
 use crate::subsystem::{Subsystem, SubsystemSpec};
@@ -48,84 +46,33 @@ pub(super) struct Volume {
     pub(super) watch: Arc<WatchState>,
 }
 
-/// An open image, and what belongs to it.
-#[derive(Clone)]
-pub(super) struct Storage {
-    pub(super) image: Arc<Image>,
-    pub(super) backend: Arc<FileBackend>,
-    owners: Arc<OwnerFile>,
-    /// What the state directory had on record when the image was opened.
-    evicted: BTreeSet<Nqn>,
-}
-
-impl Storage {
-    /// A failure removes an image that has just been created.
-    pub(super) fn new(
-        spec: &VolumeSpec,
-        image: Image,
-        state_directory: &Path,
-    ) -> Result<Self, Error> {
-        let (name, uuid) = (&spec.name, image.info().uuid);
-        let owner_directory = spec.owner_directory.as_deref().unwrap_or(state_directory);
-        let records = open_owner_file(name, uuid, owner_directory).and_then(|owners| {
-            Ok((
-                Arc::new(owners),
-                EvictionFile::of(state_directory, name, uuid).read()?,
-            ))
-        });
-        let (owners, evicted) = records.inspect_err(|_| image.remove_if_new())?;
-        let image = Arc::new(image);
-        let backend = FileBackend::new(name, image.clone());
-        // The image may have a truncation on record.
-        backend.inspect();
-        Ok(Self {
-            backend,
-            image,
-            owners,
-            evicted,
-        })
-    }
-
-    /// Makes the data and the owner record durable, once no host is left.
-    pub(super) fn sync(&self) -> Result<(), Error> {
-        let synced = self.image.sync();
-        self.owners.wait_until_stored();
-        Ok(synced?)
-    }
-}
-
-pub(super) fn open_owner_file(
-    name: &str,
-    uuid: Uuid,
-    state_directory: &Path,
-) -> Result<OwnerFile, Error> {
-    let path = OwnerFile::path(state_directory, uuid);
-    OwnerFile::open(path.clone(), name).map_err(|cause| Error::OwnerRecord {
-        name: name.into(),
-        path,
-        cause,
-    })
-}
-
 impl Volume {
     pub(super) fn new(
         mut spec: VolumeSpec,
         origin: Origin,
         nqn: Nqn,
-        storage: Option<Storage>,
+        opened: Option<Opened>,
     ) -> Self {
-        let Some(storage) = storage else {
+        let Some((storage, evicted)) = opened else {
             return Self::without_image(spec, origin, nqn, VolumeFault::Missing);
         };
         // The image exists now, and may grow.
         spec.image.size = None;
         if matches!(origin, Origin::Configuration | Origin::Request) {
-            spec.policy.evicted.clone_from(&storage.evicted);
+            spec.policy.evicted = evicted;
         }
-        let (backend, owners) = (storage.backend.clone(), storage.owners.clone());
+        let gateway = match &storage {
+            Storage::Rbd { image, .. } => Some(image.controller_ids()),
+            Storage::File { .. } => None,
+        };
+        let subsystem = SubsystemSpec {
+            gateway,
+            ..subsystem_spec(&spec, nqn)
+        };
+        let subsystem = Subsystem::new(subsystem, storage.backend(), storage.owner_store());
         Self {
             storage: Some(storage),
-            ..Self::with_backend(spec, origin, nqn, backend, owners)
+            ..Self::with_subsystem(spec, origin, subsystem)
         }
     }
 
@@ -144,24 +91,13 @@ impl Volume {
             read_only,
             fault,
         });
-        Self::with_backend(spec, origin, nqn, backend, Arc::new(Unstored))
+        let subsystem = Subsystem::new(subsystem_spec(&spec, nqn), backend, Arc::new(Unstored));
+        Self::with_subsystem(spec, origin, subsystem)
     }
 
-    fn with_backend(
-        spec: VolumeSpec,
-        origin: Origin,
-        nqn: Nqn,
-        backend: Arc<dyn Backend>,
-        owner_store: Arc<dyn OwnerStore>,
-    ) -> Self {
-        let subsystem = SubsystemSpec {
-            name: spec.name.clone(),
-            nqn,
-            policy: spec.policy.clone(),
-            one_sided: spec.one_sided,
-        };
+    fn with_subsystem(spec: VolumeSpec, origin: Origin, subsystem: Arc<Subsystem>) -> Self {
         Self {
-            subsystem: Subsystem::new(subsystem, backend, owner_store),
+            subsystem,
             spec: Arc::new(spec),
             origin,
             storage: None,
@@ -184,20 +120,31 @@ impl Volume {
         }
     }
 
+    /// Its file or device.
     pub(super) fn image(&self) -> Result<&Image, Error> {
-        let storage = self.storage.as_ref();
-        let image = storage.map(|storage| &*storage.image);
-        image.ok_or_else(|| Error::NoImage(self.spec.name.clone()))
+        match &self.storage {
+            Some(Storage::File { image, .. }) => Ok(image),
+            Some(Storage::Rbd { .. }) => Err(Error::OnCeph(self.spec.name.clone())),
+            None => Err(Error::NoImage(self.spec.name.clone())),
+        }
+    }
+
+    /// Its RBD image, if it has one open.
+    pub(super) fn rbd(&self) -> Option<(&Arc<RbdVolume>, &Arc<Gateway>)> {
+        match &self.storage {
+            Some(Storage::Rbd { image, gateway }) => Some((image, gateway)),
+            _ => None,
+        }
     }
 
     /// Measures the image, records a truncation, and returns the volume's trouble. This may block.
     pub(super) fn inspect(&self) -> Option<VolumeFault> {
-        let Some(Storage { image, backend, .. }) = &self.storage else {
+        let Some(Storage::File { image, backend, .. }) = &self.storage else {
             return self.subsystem.namespace.backend.fault();
         };
         backend.inspect();
         image.measure_space();
-        let trouble = backend.fault();
+        let trouble = self.subsystem.namespace.backend.fault();
         if trouble == Some(VolumeFault::Truncated) {
             image.record_truncation();
         }
@@ -209,7 +156,7 @@ impl Volume {
     }
 
     pub(super) fn remove_image_if_new(&self) {
-        self.storage.iter().for_each(|it| it.image.remove_if_new());
+        self.image().into_iter().for_each(Image::remove_if_new);
     }
 
     /// True if `configured` can take effect only when the image is opened again.
@@ -226,6 +173,16 @@ impl Volume {
 
     /// True once the image's path has been found to name another file.
     pub(super) fn is_replaced(&self) -> bool {
-        (self.storage.as_ref()).is_some_and(|storage| storage.backend.is_replaced())
+        matches!(&self.storage, Some(Storage::File { backend, .. }) if backend.is_replaced())
+    }
+}
+
+fn subsystem_spec(spec: &VolumeSpec, nqn: Nqn) -> SubsystemSpec {
+    SubsystemSpec {
+        name: spec.name.clone(),
+        nqn,
+        policy: spec.policy.clone(),
+        one_sided: spec.one_sided,
+        gateway: None,
     }
 }

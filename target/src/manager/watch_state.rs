@@ -23,10 +23,18 @@ pub(super) struct WatchState {
 impl WatchState {
     /// Logs why the image cannot be opened, unless the log already says so.
     pub(super) fn report(&self, name: &str, error: &impl ToString) {
-        let (error, mut last) = (error.to_string(), lock(&self.last_error));
-        if *last != error {
-            warn!("{name}: waiting for its image: {error}");
-            *last = error;
+        self.report_once(format!(
+            "{name}: waiting for its image: {}",
+            error.to_string()
+        ));
+    }
+
+    /// Logs a warning, unless it was the last.
+    pub(super) fn report_once(&self, warning: String) {
+        let mut last = lock(&self.last_error);
+        if *last != warning {
+            warn!("{warning}");
+            *last = warning;
         }
     }
 }

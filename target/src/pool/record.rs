@@ -1,8 +1,10 @@
 //! What the pool stores of a volume and of a snapshot, beside their images.
 //!
-//! A field whose absence would admit more hosts, or lose data, needs a new format.
+//! A field whose absence would admit more hosts, or lose data, needs a new format. Such a field must be
+//! there even if it is null, so that a misspelt one is an error. `deserialize_with` has that effect.
 
 use std::collections::BTreeSet;
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use farblock_common::auth::{Secret, SecretError};
@@ -24,6 +26,7 @@ pub(crate) struct VolumeRecord {
     pub(crate) uuid: Uuid,
     pub(crate) nguid: Nguid,
     /// The image, if that is kept outside the pool.
+    #[serde(deserialize_with = "Option::deserialize")]
     pub(crate) image: Option<PathBuf>,
     /// The snapshot that the volume was cloned from. The volume does not depend on it.
     pub(crate) source: Option<SnapshotName>,
@@ -33,7 +36,7 @@ pub(crate) struct VolumeRecord {
     cache: bool,
     backend: Option<BackendKind>,
     one_sided: Option<OneSided>,
-    #[serde(flatten)]
+    #[serde(flatten, with = "StoredLimits")]
     pub(crate) limits: RateLimits,
     shared: bool,
     any_host: bool,
@@ -46,8 +49,19 @@ pub(crate) struct VolumeRecord {
 struct HostRecord {
     nqn: Nqn,
     read_only: bool,
+    #[serde(deserialize_with = "Option::deserialize")]
     secret: Option<StoredSecret>,
+    #[serde(deserialize_with = "Option::deserialize")]
     controller_secret: Option<StoredSecret>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "RateLimits")]
+struct StoredLimits {
+    #[serde(deserialize_with = "Option::deserialize")]
+    max_iops: Option<NonZeroU64>,
+    #[serde(deserialize_with = "Option::deserialize")]
+    max_bandwidth: Option<NonZeroU64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -132,14 +146,24 @@ impl VolumeRecord {
 
     /// The volume to serve, given its directory.
     pub(crate) fn to_spec(&self, directory: PathBuf) -> VolumeSpec {
+        let image = self
+            .image
+            .clone()
+            .unwrap_or_else(|| directory.join(super::IMAGE));
+        VolumeSpec {
+            // An image that is kept elsewhere may have had owners before it joined the pool.
+            owner_directory: self.image.is_none().then_some(directory),
+            ..self.to_spec_at(image)
+        }
+    }
+
+    /// The volume to serve, given its image.
+    pub(crate) fn to_spec_at(&self, path: PathBuf) -> VolumeSpec {
         VolumeSpec {
             name: self.name.to_string(),
             nqn: Some(self.nqn.clone()),
             image: ImageSpec {
-                path: self
-                    .image
-                    .clone()
-                    .unwrap_or_else(|| directory.join(super::IMAGE)),
+                path,
                 size: None,
                 preallocate: self.preallocate,
                 read_only: self.read_only,
@@ -152,8 +176,7 @@ impl VolumeRecord {
             policy: self.policy(),
             one_sided: self.one_sided,
             limits: self.limits,
-            // An image that is kept elsewhere may have had owners before it joined the pool.
-            owner_directory: self.image.is_none().then_some(directory),
+            owner_directory: None,
         }
     }
 }

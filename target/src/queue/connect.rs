@@ -238,11 +238,11 @@ fn admit(
         state.id,
         cx.now(),
     )?;
-    // Taken from the controller, because the policy may have changed during authentication.
-    state.gate = Gate::of(controller);
+
     state.keep_alive = Arc::clone(&controller.keep_alive);
     state.extensions = controller.extensions;
     state.phase = Phase::Ready;
+    // This also takes the controller's access, since the policy may have changed during authentication.
     state.refresh_gate(registry, handle);
     if let Some(rdma) = connection.transport.rdma() {
         rdma.set_extensions(state.extensions);

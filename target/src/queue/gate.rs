@@ -5,11 +5,14 @@
 //! notified of a change.
 
 use farblock_common::wire::Status;
+use farblock_common::wire::extensions::Extensions;
 
 use super::command::Io;
 use super::context::Context;
+use super::io::status_of;
 use crate::namespace::NamespaceChannel;
-use crate::registry::{Controller, Role};
+use crate::registry::{Controller, Registry, Role};
+use crate::subsystem::Subsystem;
 
 pub(super) enum Verdict {
     Pass,
@@ -23,6 +26,11 @@ pub(super) enum Verdict {
 pub(super) struct Gate {
     pub(super) read_only: bool,
     is_displaced: bool,
+    /// True until this gateway owns the volume, and the host has claimed it if it writes. A gateway
+    /// that loses the volume closes its queues.
+    is_standby: bool,
+    /// False for a host that is known to take an ANA status for an error. Its I/O waits instead.
+    knows_ana: bool,
     /// True for as long as the registry holds the new queue back.
     awaits_drain: bool,
 }
@@ -33,15 +41,24 @@ impl Gate {
         Self {
             read_only,
             is_displaced: false,
+            is_standby: false,
+            knows_ana: true,
             awaits_drain: true,
         }
     }
 
-    /// The gate of an I/O queue that has joined its controller.
-    pub(super) fn of(controller: &Controller) -> Self {
+    /// The gate of an I/O queue that has joined its controller, as the registry has that now.
+    pub(super) fn of(registry: &Registry, controller: &Controller, subsystem: &Subsystem) -> Self {
+        let is_standby = registry
+            .ana(&subsystem.nqn)
+            .is_some_and(|ana| !ana.state.is_usable() || controller.awaits_claim());
         Self {
+            read_only: controller.is_read_only(),
             is_displaced: controller.role == Role::Displaced,
-            ..Self::new(controller.is_read_only())
+            is_standby,
+            knows_ana: !controller.extensions.contains(Extensions::FENCE)
+                || controller.extensions.contains(Extensions::MULTIPATH),
+            awaits_drain: is_standby || registry.holds_back(&controller.identity, subsystem),
         }
     }
 
@@ -57,8 +74,12 @@ impl Gate {
             Verdict::Fail(Status::RESERVATION_CONFLICT.permanent())
         } else if self.read_only && io.modifies_data() {
             Verdict::Fail(Status::WRITE_PROTECTED.permanent())
-        } else if namespace.check().is_err() {
-            Verdict::Fail(Status::INTERNAL_ERROR.permanent())
+        } else if self.is_standby && self.knows_ana {
+            Verdict::Fail(Status::ANA_INACCESSIBLE)
+        } else if !self.is_standby
+            && let Err(error) = namespace.check()
+        {
+            Verdict::Fail(status_of(&error))
         } else if self.awaits_drain || namespace.is_paused() || !is_first {
             Verdict::Hold
         } else if namespace.is_throttled()
@@ -75,9 +96,5 @@ impl Gate {
     /// True if a change in the registry could open the gate.
     pub(super) fn needs_refresh(self) -> bool {
         self.awaits_drain
-    }
-
-    pub(super) fn open(&mut self) {
-        self.awaits_drain = false;
     }
 }

@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 use super::command::{Command, Io, Outcome};
 use super::request::{DataBuffer, Request};
 use super::validate;
-use crate::backend::{BlockIo, is_lack_of_space};
+use crate::backend::{BlockIo, is_inaccessible, is_lack_of_space};
 use crate::namespace::NamespaceChannel;
 use crate::registry::ConnectionHandle;
 use crate::transport::{Data, Resources, Transport};
@@ -103,6 +103,8 @@ pub(super) fn next_operation(request: &Request, namespace: &NamespaceChannel) ->
 pub(super) fn status_of(error: &io::Error) -> Status {
     if is_lack_of_space(error) {
         Status::CAPACITY_EXCEEDED.permanent()
+    } else if is_inaccessible(error) {
+        Status::ANA_INACCESSIBLE
     } else {
         Status::INTERNAL_ERROR.permanent()
     }

@@ -63,9 +63,12 @@ impl QueueState {
     }
 
     pub(super) fn refresh_gate(&mut self, registry: &Registry, handle: &ConnectionHandle) {
-        if let Some(subsystem) = &self.subsystem {
-            let is_free = || (!registry.holds_back(&self.identity, subsystem)).then_some(());
-            (handle.poll(&subsystem.waiters, is_free)).inspect(|()| self.gate.open());
+        // A controller that has ended has lost its role.
+        if let Some(subsystem) = self.subsystem.as_ref().filter(|_| !handle.is_closing()) {
+            handle.poll(&subsystem.waiters, || {
+                self.gate = Gate::of(registry, &registry.controllers[self.controller], subsystem);
+                (!self.gate.needs_refresh()).then_some(())
+            });
         }
     }
 

@@ -5,11 +5,10 @@ use std::time::Instant;
 
 use farblock_common::nqn::Nqn;
 use farblock_common::wire::{ControllerId, InvalidParameter, QueueId, Status};
-use tracing::warn;
 
 use super::Registry;
 use super::connection::ConnectionHandle;
-use super::controller::{Controller, HostIdentity, Role};
+use super::controller::{Controller, HostIdentity};
 use super::ownership::ClaimError;
 use crate::limits;
 use crate::status::VolumeFault;
@@ -105,7 +104,11 @@ pub(crate) fn add_controller(
     if count >= limit {
         return Err(ConnectError::Full(limit));
     }
-    let id = registry.controllers.insert(controller);
+    let entry = registry.subsystems.get(&controller.identity.subsystem);
+    let ids = entry.and_then(|entry| entry.subsystem.gateway.clone());
+    let id = registry
+        .controllers
+        .insert(controller, ids.unwrap_or(1..=ControllerId::MAX.0));
     registry.attach_queue(admin_queue, id, QueueId::ADMIN);
     Ok(id)
 }
@@ -130,18 +133,13 @@ pub(crate) fn check_io_queue<'a>(
     if is_taken || queue.0 > controller.max_io_queues {
         return Err(invalid_queue);
     }
-    if must_claim(controller) {
+    if registry.must_claim(controller) {
         match registry.check_claim(controller, registry.kept_generation(controller), now) {
             Err(ClaimError::Displaced) => {}
             checked => checked?,
         }
     }
     Ok(controller)
-}
-
-/// True if the controller's next I/O queue claims the volume.
-fn must_claim(controller: &Controller) -> bool {
-    controller.role == Role::Unclaimed && !controller.is_read_only()
 }
 
 /// Makes a connection an I/O queue. It must have authenticated, if its host has a secret.
@@ -153,16 +151,8 @@ pub(crate) fn add_io_queue<'a>(
     queue: QueueId,
     now: Instant,
 ) -> Result<&'a Controller, ConnectError> {
-    let controller = check_io_queue(registry, identity, id, queue, now)?;
-    if must_claim(controller) {
-        match registry.claim(id, registry.kept_generation(controller), now) {
-            Err(error @ ClaimError::Displaced) => {
-                warn!("{identity}: displaced, and all its I/O fails: {error}");
-                registry.controllers.set_role(id, Role::Displaced);
-            }
-            claimed => claimed?,
-        }
-    }
+    check_io_queue(registry, identity, id, queue, now)?;
+    registry.claim_implicitly(id, now)?;
     registry.attach_queue(handle, id, queue);
     registry.controllers.activate(id, handle);
     Ok(&registry.controllers[id])

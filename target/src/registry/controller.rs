@@ -38,8 +38,7 @@ impl fmt::Display for HostIdentity {
     }
 }
 
-/// The one asynchronous event that a controller reports (NVMe Base 2.0, section 5.2): Namespace
-/// Attribute Changed, or Discovery Log Page Change on a discovery controller.
+/// One kind of asynchronous event of a controller (NVMe Base 2.0, section 5.2).
 #[derive(Default)]
 pub(crate) struct AenState {
     /// True if the host has enabled the event with Set Features.
@@ -86,7 +85,10 @@ pub(crate) struct Controller {
     /// The Number of Queues feature.
     pub(crate) max_io_queues: u16,
     pub(crate) extensions: Extensions,
+    /// Namespace Attribute Changed, or Discovery Log Page Change on a discovery controller.
     pub(crate) aen: AenState,
+    /// Asymmetric Namespace Access Change.
+    pub(crate) ana_event: AenState,
     /// On a discovery controller, what its host was last shown.
     pub(crate) discovery_view: Option<Arc<DiscoveryView>>,
     /// The sessions that the host named in its last Fence commands, in their order.
@@ -118,6 +120,7 @@ impl Controller {
             max_io_queues: limits::IO_QUEUES,
             extensions: Extensions::empty(),
             aen: AenState::default(),
+            ana_event: AenState::default(),
             discovery_view: None,
             sessions: Vec::new(),
             label: None,
@@ -137,6 +140,11 @@ impl Controller {
     /// True if the host may not write, or has said that it will not.
     pub(crate) fn is_read_only(&self) -> bool {
         self.access.read_only || self.extensions.contains(Extensions::READ_ONLY)
+    }
+
+    /// True if it may write, and has not claimed the volume.
+    pub(crate) fn awaits_claim(&self) -> bool {
+        self.role == Role::Unclaimed && !self.is_read_only()
     }
 
     /// The session of a host that sends Fence and not Claim.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, RangeInclusive};
 
 use farblock_common::nqn::Nqn;
 use farblock_common::wire::extensions::{Extensions, PathAttempt, PathLabel, SessionId};
@@ -10,7 +10,7 @@ use farblock_common::wire::{Cc, ControllerId};
 use tracing::info;
 
 use super::connection::ConnectionHandle;
-use super::controller::{Controller, HostIdentity, Role};
+use super::controller::{AenState, Controller, HostIdentity, Role};
 use crate::subsystem::Subsystem;
 
 /// How many lost hosts a subsystem remembers, to count their reconnects.
@@ -128,12 +128,24 @@ impl ControllerTable {
         active.map(|(_, it)| it.identity.host.clone()).collect()
     }
 
-    /// Gives a controller the next free CNTLID. The caller keeps the table within its limits.
-    pub(super) fn insert(&mut self, controller: Controller) -> ControllerId {
+    /// The NQNs of the hosts whose controllers of a subsystem have not ended.
+    pub(crate) fn connected_hosts(&self, subsystem: &Nqn) -> Vec<Nqn> {
+        let connected = self
+            .of(subsystem)
+            .filter(|(_, it)| !it.ended && it.role != Role::Displaced);
+        connected.map(|(_, it)| it.identity.host.clone()).collect()
+    }
+
+    /// Gives a controller the next free CNTLID of `ids`. The caller keeps the table within its limits.
+    pub(super) fn insert(
+        &mut self,
+        controller: Controller,
+        ids: RangeInclusive<u16>,
+    ) -> ControllerId {
         let id = loop {
             self.next_id = self.next_id.wrapping_add(1);
-            let index = u16::try_from(self.next_id % u64::from(ControllerId::MAX.0));
-            let id = ControllerId(index.expect("a remainder of 16 bits") + 1);
+            let index = u16::try_from(self.next_id % ids.len() as u64);
+            let id = ControllerId(ids.start() + index.expect("a remainder of 16 bits"));
             if !self.controllers.contains_key(&id) {
                 break id;
             }
@@ -207,10 +219,14 @@ impl ControllerTable {
         was_last.then(|| self.remove(id))?
     }
 
-    /// Raises the asynchronous event of each of a subsystem's controllers.
+    /// Tells a subsystem's controllers that its namespace, or the discovery log, has changed.
     pub(crate) fn raise_event(&mut self, subsystem: &Nqn) {
+        self.raise(subsystem, |controller| &mut controller.aen);
+    }
+
+    pub(super) fn raise(&mut self, subsystem: &Nqn, event: fn(&mut Controller) -> &mut AenState) {
         for id in self.of(subsystem).map(|(id, _)| id).collect::<Vec<_>>() {
-            if !mem::replace(&mut self[id].aen.pending, true) {
+            if !mem::replace(&mut event(&mut self[id]).pending, true) {
                 self[id].notify_admin_queue();
             }
         }

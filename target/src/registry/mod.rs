@@ -10,6 +10,7 @@ mod controller_table;
 mod keep_alive;
 mod ownership;
 pub(crate) mod report;
+mod standby;
 #[cfg(test)]
 mod tests;
 
@@ -24,11 +25,12 @@ use farblock_common::wire::{Cc, ControllerId, QueueId};
 
 use self::admission::ConnectError;
 pub(crate) use self::connection::ConnectionHandle;
-pub(crate) use self::controller::{Controller, DiscoveryView, HostIdentity, Role};
+pub(crate) use self::controller::{AenState, Controller, DiscoveryView, HostIdentity, Role};
 use self::controller_table::ControllerTable;
 pub(crate) use self::keep_alive::KeepAliveTimer;
 pub(crate) use self::ownership::ClaimError;
 use self::ownership::Ownership;
+use self::standby::Ana;
 use crate::limits;
 use crate::port::{Peer, Port};
 use crate::spec::Policy;
@@ -38,6 +40,8 @@ use crate::subsystem::{HostAccess, Subsystem};
 struct SubsystemEntry {
     subsystem: Arc<Subsystem>,
     ownership: Ownership,
+    /// Set if several gateways serve it.
+    ana: Option<Ana>,
     /// For a volume that has left the configuration, the hosts that it had then.
     lingers_for: Option<BTreeSet<Nqn>>,
     /// True while its image is copied or replaced, so that it admits no host.
@@ -111,6 +115,7 @@ impl Registry {
     pub(crate) fn add_subsystem(&mut self, subsystem: Arc<Subsystem>, now: Instant) {
         let entry = SubsystemEntry {
             ownership: Ownership::new(&subsystem, now),
+            ana: subsystem.gateway.is_some().then_some(Ana::STANDBY),
             subsystem,
             lingers_for: None,
             is_suspended: false,
@@ -183,12 +188,7 @@ impl Registry {
         controllers.end_matching(nqn, "its access changed", |controller| {
             controller.identity.access_to(&subsystem).as_ref() != Some(&controller.access)
         });
-        // An evicted owner must not keep its successor waiting after a restart.
-        entry.update_record(|record| {
-            if policy.evicted.iter().any(|host| record.is_owner(host)) {
-                record.release();
-            }
-        });
+        entry.release_if_evicted();
         let first = controllers.writers(nqn).next();
         if let Some(kept) = first.map(|(_, first)| first.identity.host.clone())
             && was_shared

@@ -11,7 +11,7 @@ use std::time::Instant;
 use farblock_common::nqn::Nqn;
 use farblock_common::units::format_duration;
 use farblock_common::wire::ControllerId;
-use farblock_common::wire::extensions::Claimed;
+use farblock_common::wire::extensions::{Claimed, Extensions};
 use tracing::warn;
 
 use super::controller::{Controller, Role};
@@ -32,6 +32,8 @@ pub(crate) enum ClaimError {
         time = format_duration(limits::FIRST_CLAIM)
     )]
     Reserved(String),
+    #[error("this gateway is a standby")]
+    Standby,
     #[error("its controller has ended")]
     Ended,
 }
@@ -56,6 +58,12 @@ impl Ownership {
         }
     }
 
+    /// Takes the record that another gateway has left, and keeps the volume for its last owner.
+    pub(super) fn reload(&mut self, subsystem: &Subsystem, now: Instant) {
+        self.record = subsystem.owner_store.load();
+        self.first_claim = Some(now + limits::FIRST_CLAIM);
+    }
+
     /// Gives a last owner that has not come back its full time again.
     pub(super) fn renew_first_claim(&mut self, now: Instant) {
         self.first_claim = self.first_claim.map(|_| now + limits::FIRST_CLAIM);
@@ -68,8 +76,21 @@ impl Ownership {
 }
 
 impl SubsystemEntry {
-    /// Changes the owner record, and starts to store it if it differs.
+    /// An evicted owner must not keep its successor waiting after a restart.
+    pub(super) fn release_if_evicted(&mut self) {
+        let evicted = self.subsystem.evicted();
+        self.update_record(|record| {
+            if evicted.iter().any(|host| record.is_owner(host)) {
+                record.release();
+            }
+        });
+    }
+
+    /// Changes the owner record, and starts to store it if it differs. A standby leaves it alone.
     pub(super) fn update_record(&mut self, change: impl FnOnce(&mut OwnerRecord)) {
+        if self.is_standby() {
+            return;
+        }
         let ownership = &mut self.ownership;
         let mut record = ownership.record.clone();
         change(&mut record);
@@ -88,6 +109,40 @@ impl SubsystemEntry {
 }
 
 impl Registry {
+    /// Claims the volume for a controller with an I/O queue whose host has sent no Claim, unless it
+    /// needs none or must wait for this gateway to own the volume.
+    pub(super) fn claim_implicitly(
+        &mut self,
+        id: ControllerId,
+        now: Instant,
+    ) -> Result<(), ClaimError> {
+        let controller = &self.controllers[id];
+        if !self.must_claim(controller) {
+            return Ok(());
+        }
+        match self.claim(id, self.kept_generation(controller), now) {
+            Err(error @ ClaimError::Displaced) => {
+                warn!(
+                    "{}: displaced, and all its I/O fails: {error}",
+                    self.controllers[id].identity
+                );
+                self.controllers.set_role(id, Role::Displaced);
+                Ok(())
+            }
+            claimed => claimed,
+        }
+    }
+
+    /// True if an I/O queue claims the volume for this controller. On a gateway, a host that can send
+    /// Claim connects its queues before it does, and only Claim tells whether it has been displaced.
+    pub(super) fn must_claim(&self, controller: &Controller) -> bool {
+        let sends_claim = controller.extensions.contains(Extensions::OWNERSHIP);
+        let may_claim = self
+            .ana(&controller.identity.subsystem)
+            .is_none_or(|ana| ana.state.is_usable() && !sends_claim);
+        controller.awaits_claim() && may_claim
+    }
+
     /// The generation in which a controller's session last claimed the volume, if the target has
     /// kept that for it.
     pub(super) fn kept_generation(&self, controller: &Controller) -> Option<u32> {
@@ -118,7 +173,9 @@ impl Registry {
             ownership,
             ..
         } = entry.ok_or(ClaimError::Ended)?;
-        if self.is_displaced(controller, resume) {
+        if self.is_standby(nqn) {
+            return Err(ClaimError::Standby);
+        } else if self.is_displaced(controller, resume) {
             return Err(ClaimError::Displaced);
         } else if subsystem.is_shared() {
             return Ok(());
@@ -164,6 +221,8 @@ impl Registry {
             record.take(&identity.host);
             session.inspect(|&session| record.remember(&identity.host, session));
         });
+        // On a gateway, its I/O queues may be waiting for this.
+        entry.subsystem.waiters.notify_all();
         self.controllers.set_role(id, Role::Writer);
         Ok(())
     }

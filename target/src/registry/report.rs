@@ -5,8 +5,8 @@ use farblock_common::wire::ControllerId;
 
 use super::Registry;
 use super::controller::Controller;
-use crate::spec::BackendKind;
-use crate::status::{HostStatus, StatsSnapshot, VolumeFault, VolumeStatus};
+use crate::spec::is_rbd;
+use crate::status::{BackendInUse, HostStatus, StatsSnapshot, VolumeFault, VolumeStatus};
 use crate::subsystem::Subsystem;
 
 /// The work of all connections since the target started.
@@ -53,7 +53,12 @@ pub(crate) fn volume(registry: &Registry, subsystem: &Subsystem) -> VolumeStatus
         read_only: info.read_only,
         shared: subsystem.is_shared(),
         in_memory: info.in_memory,
-        backend: (geometry.mapping).map_or(BackendKind::Uring, |_| BackendKind::Mmap),
+        backend: match geometry.mapping {
+            Some(_) => BackendInUse::Mmap,
+            None if is_rbd(&info.path) => BackendInUse::Rbd,
+            None => BackendInUse::Uring,
+        },
+        ana_state: entry.and_then(|entry| entry.ana).map(|ana| ana.state),
         one_sided: subsystem.one_sided,
         trouble: (namespace.backend.fault()).or(space.is_full.then_some(VolumeFault::Full)),
         lingering: entry.is_some_and(|it| it.lingers_for.is_some()),

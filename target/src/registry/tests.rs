@@ -57,6 +57,7 @@ impl Fixture {
         };
         let image = Arc::new(Image::open(&image, &context).unwrap());
         let spec = SubsystemSpec {
+            gateway: None,
             name: "disk".into(),
             nqn: Nqn::new("disk").unwrap(),
             policy: allow_any_host(shared),

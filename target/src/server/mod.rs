@@ -145,6 +145,10 @@ impl Server {
         (!self.runtime.shared.is_stopping()).then_some(name)
     }
 
+    pub(crate) fn runtime(&self) -> Arc<Runtime> {
+        Arc::clone(&self.runtime)
+    }
+
     /// Starts accepting connections.
     pub fn listen(&self) -> Result<(), ServerError> {
         let mut state = lock(&self.acceptor);

@@ -50,6 +50,7 @@ impl Fixture {
             controller_secret: None,
         };
         let spec = SubsystemSpec {
+            gateway: None,
             name: "manual".into(),
             nqn: Nqn::new(SUBSYSTEM).unwrap(),
             policy: Policy {

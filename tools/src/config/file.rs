@@ -111,6 +111,9 @@ impl Source {
     /// A path that the file names. Drops `.` components and repeated slashes, so that a reload does
     /// not take them for a change.
     pub(super) fn resolve(&self, path: &Path) -> PathBuf {
+        if farblock_target::is_rbd(path) {
+            return path.into();
+        }
         self.base.join(path).components().collect()
     }
 }

@@ -14,7 +14,9 @@ use std::net::SocketAddr;
 use std::num::NonZeroU64;
 use std::path::Path;
 
-use farblock_target::{Error, ImageSpec, Policy, RateLimits, Settings, VolumeSpec, limits};
+use farblock_target::{
+    CephAccess, Error, ImageSpec, Policy, RateLimits, Settings, VolumeSpec, limits,
+};
 use toml::Spanned;
 
 use self::diagnostic::Diagnostic;
@@ -93,6 +95,10 @@ impl Config {
                 tos: value(root.tos).map(|tos| tos.0),
                 wait_for_images: root.wait_for_images.0,
                 pool: value(root.pool).map(|pool| source.resolve(&pool)),
+                ceph: CephAccess {
+                    conf: value(root.ceph_conf).map(|file| source.resolve(&file)),
+                    user: value(root.ceph_user).map(|user| user.0),
+                },
                 ..Settings::default()
             },
             metrics: value(root.metrics),

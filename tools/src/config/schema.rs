@@ -34,6 +34,8 @@ pub struct TargetTable {
     pub tos: Option<Scalar<Tos>>,
     pub wait_for_images: Flag,
     pub pool: Option<Scalar<PathBuf>>,
+    pub ceph_conf: Option<Scalar<PathBuf>>,
+    pub ceph_user: Option<Scalar<CephUser>>,
     pub include: List<Scalar<PathBuf>>,
     pub host_group: List<HostGroupTable>,
     pub volume: List<VolumeTable>,
@@ -86,6 +88,7 @@ pub struct Tos(pub u8);
 pub struct VolumeName(pub String);
 
 pub struct GroupName(pub String);
+pub struct CephUser(pub String);
 pub struct Iops(pub u64);
 pub struct Bandwidth(pub u64);
 
@@ -124,6 +127,7 @@ from_text! {
     BackendChoice => values::choice,
     Bandwidth => |text| values::bandwidth(text).map(Bandwidth),
     BlockSize => values::block_size,
+    CephUser => |text| values::ceph_user(text).map(CephUser),
     GroupName => group_name,
     Iops => |text| values::iops(text).map(Iops),
     BufferMemory => |text| values::buffer_memory(text).map(BufferMemory),

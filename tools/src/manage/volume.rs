@@ -63,7 +63,7 @@ enum VolumeCommand {
     ///
     /// Without options for hosts, it takes those that `farblock serve` was given.
     Add {
-        /// A file or block device. Without a NAME, disk.img is the volume `disk`.
+        /// A file, a block device or rbd://POOL/IMAGE. Without a NAME, disk.img is the volume `disk`.
         #[arg(value_name = "[NAME=]PATH", value_parser = named_path())]
         volume: NamedPath,
         /// Record it in the pool, so that it is served after a restart too. The image stays where it is.

@@ -145,6 +145,8 @@ impl Snapshot {
         );
         let help = "1 if the volume has left the configuration, and stays for its hosts.";
         self.gauge("volume_lingering", help, &labels, volume.lingering.into());
+        let help = "1 if the volume is on Ceph, and this gateway does not own it.";
+        self.gauge("volume_standby", help, &labels, volume.is_standby().into());
         self.add_counters("volume", &labels, &volume.work.counters);
         let help = "From a command's arrival to its response.";
         let latency = Sample::Histogram(volume.work.latency.into());

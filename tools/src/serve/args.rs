@@ -24,14 +24,20 @@ use crate::values::{self, BackendChoice, NamedPath, OneSidedChoice};
   farblock serve --pool /srv/pool --listen rdma://192.0.2.1
   farblock serve --config /etc/farblock/farblock.toml")]
 pub struct ServeArgs {
-    /// A file or block device to serve. Without a NAME, disk.img is the volume `disk`.
+    /// A file, a block device or rbd://POOL/IMAGE to serve. Without a NAME, disk.img is the volume `disk`.
     #[arg(value_name = "[NAME=]PATH", value_parser = named_path())]
     pub volumes: Vec<NamedPath>,
 
-    /// Serve the volumes in this directory, which `farblock volume` and `farblock snapshot` manage.
-    /// It is created if it is missing.
-    #[arg(long, value_name = "DIR")]
+    /// Serve the volumes in this directory or Ceph pool, which `farblock volume` and `farblock snapshot`
+    /// manage. A directory is created if it is missing.
+    #[arg(long, value_name = "DIR|rbd://POOL")]
     pub pool: Option<PathBuf>,
+    /// Ceph's configuration, for what is named rbd://. [default: $CEPH_CONF, or /etc/ceph/ceph.conf]
+    #[arg(long, value_name = "FILE")]
+    pub ceph_conf: Option<PathBuf>,
+    /// The user of Ceph, whose keyring that configuration finds. [default: admin]
+    #[arg(long, value_name = "NAME", value_parser = values::ceph_user)]
+    pub ceph_user: Option<String>,
 
     /// Where to listen, as rdma://ADDRESS[:PORT] or tcp://ADDRESS[:PORT]. May be repeated.
     /// [default: tcp://127.0.0.1:4420]
@@ -123,7 +129,7 @@ pub struct VolumeOptions {
     #[arg(long, value_parser = values::nqn)]
     nqn: Option<Nqn>,
 
-    /// The volume's UUID. [default: derived from the file or device]
+    /// The volume's UUID. [default: derived from the image, or random for one that the pool makes]
     #[arg(long, value_parser = values::uuid)]
     uuid: Option<Uuid>,
 
@@ -191,7 +197,7 @@ impl VolumeOptions {
     pub fn to_volume(&self, image: &NamedPath) -> io::Result<NewVolume> {
         Ok(NewVolume {
             name: image.name.clone(),
-            path: path::absolute(&image.path)?,
+            path: values::absolute(&image.path)?,
             size: self.size,
             preallocate: self.preallocate,
             cache: self.cache,

@@ -149,6 +149,8 @@ impl Service {
             ("buffer-memory", old.buffer_memory != new.buffer_memory),
             ("tos", old.tos != new.tos),
             ("pool", old.pool != new.pool),
+            ("ceph-conf", old.ceph.conf != new.ceph.conf),
+            ("ceph-user", old.ceph.user != new.ceph.user),
             (
                 "wait-for-images",
                 old.wait_for_images != new.wait_for_images,

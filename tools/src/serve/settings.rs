@@ -1,15 +1,16 @@
 //! Combines the options of `serve`, its configuration file and the defaults.
 
 use std::env;
-use std::path::{self, PathBuf};
+use std::path::PathBuf;
 
 use farblock_target::manager::Finding;
-use farblock_target::{Manager, Settings};
+use farblock_target::{CephAccess, Manager, Settings};
 use rustix::process::geteuid;
 
 use super::args::{ServeArgs, VolumeOptions};
 use crate::config::{Config, ConfigError, ImageLines};
 use crate::failure::{ErrorKind, Failure, Outcome};
+use crate::values;
 use crate::wording::error::{Syntax, explain};
 
 const DEFAULT_LISTENER: &str = "tcp://127.0.0.1";
@@ -61,7 +62,16 @@ pub fn load(
         tos: args.tos.or(file.settings.tos),
         wait_for_address: args.wait_for_address || args.config.is_some(),
         wait_for_images: args.wait_for_images || file.settings.wait_for_images,
-        pool: (args.pool.as_ref().map(path::absolute).transpose()?).or(file.settings.pool.clone()),
+        pool: (args
+            .pool
+            .as_ref()
+            .map(|pool| values::absolute(pool))
+            .transpose()?)
+        .or(file.settings.pool.clone()),
+        ceph: CephAccess {
+            conf: args.ceph_conf.clone().or(file.settings.ceph.conf.clone()),
+            user: args.ceph_user.clone().or(file.settings.ceph.user.clone()),
+        },
         state_directory: state_directory(),
     };
     let has_volumes = args.config.is_some() || args.pool.is_some() || !args.volumes.is_empty();

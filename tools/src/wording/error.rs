@@ -3,7 +3,7 @@
 use farblock_target::backend::is_lack_of_space;
 use farblock_target::manager::OneSidedNeed;
 use farblock_target::server::ServerError;
-use farblock_target::{Error, ImageError, ImageErrorKind, PoolError};
+use farblock_target::{CephError, CephErrorKind, Error, ImageError, ImageErrorKind, PoolError};
 
 use crate::failure::{ErrorKind, Failure};
 
@@ -31,6 +31,7 @@ pub fn explain(error: &Error, syntax: Syntax) -> Failure {
     let name = syntax.choose("NAME=PATH", "`name`");
     let message = match (error, syntax) {
         (Error::Image(error), _) => explain_image(error, syntax),
+        (Error::Ceph(error), _) => explain_ceph(error, syntax),
         (Error::OpenListener(_), Syntax::Options) => {
             format!("{error}; say who may connect {allow}")
         }
@@ -42,7 +43,7 @@ pub fn explain(error: &Error, syntax: Syntax) -> Failure {
         (Error::InvalidName(_), _) => {
             format!("{error}; give it one with {name}, without spaces, ':' or '/'")
         }
-        (Error::SameName(_), _) => format!("{error}; give one another with {name}"),
+        (Error::SameName(_), _) => format!("{error}; give one another, for an image with {name}"),
         (Error::OneSided { name, need }, _) => {
             format!("volume {name}: {}", one_sided(*need, syntax))
         }
@@ -107,6 +108,30 @@ fn explain_image(error: &ImageError, syntax: Syntax) -> String {
     format!("{error}; {remedy}")
 }
 
+fn explain_ceph(error: &CephError, syntax: Syntax) -> String {
+    let remedy = match *error.kind {
+        CephErrorKind::Configuration { .. } => {
+            syntax.choose("name it with --ceph-conf", "name it with `ceph-conf`")
+        }
+        CephErrorKind::NoKey(_) => syntax.choose(
+            "set `keyring` in Ceph's configuration, or name another user with --ceph-user",
+            "set `keyring` in Ceph's configuration, or name another user with `ceph-user`",
+        ),
+        CephErrorKind::NoImage => syntax.choose(
+            "check its name, or create it with --size",
+            "check its name, or create it with `rbd create`",
+        ),
+        CephErrorKind::Exists => {
+            "choose another name, or put it in the pool with `farblock volume add --keep`"
+        }
+        CephErrorKind::WritableSnapshot => {
+            syntax.choose("add --read-only", "add `read-only = true`")
+        }
+        _ => return error.to_string(),
+    };
+    format!("{error}; {remedy}")
+}
+
 fn one_sided(need: OneSidedNeed, syntax: Syntax) -> &'static str {
     match need {
         OneSidedNeed::Mapping => syntax.choose(
@@ -124,6 +149,23 @@ fn one_sided(need: OneSidedNeed, syntax: Syntax) -> &'static str {
     }
 }
 
+fn ceph_kind(error: &CephError) -> ErrorKind {
+    match &*error.kind {
+        CephErrorKind::Io { cause, .. } if is_lack_of_space(cause) => ErrorKind::NoSpace,
+        CephErrorKind::Unreachable | CephErrorKind::Lagging(_) => ErrorKind::Stalled,
+        CephErrorKind::Record { .. } => ErrorKind::Damaged,
+        CephErrorKind::Exists => ErrorKind::VolumeExists,
+        CephErrorKind::Open(_) => ErrorKind::VolumeInUse,
+        CephErrorKind::TooManyGateways => ErrorKind::Limit,
+        CephErrorKind::NoImage
+        | CephErrorKind::NoExclusiveLock
+        | CephErrorKind::Cached(_)
+        | CephErrorKind::Size(_) => ErrorKind::Image,
+        kind if kind.is_about_settings() => ErrorKind::InvalidVolume,
+        _ => ErrorKind::Ceph,
+    }
+}
+
 fn kind(error: &Error) -> ErrorKind {
     match error {
         Error::Image(error) if matches!(error.kind, ImageErrorKind::NoSpace(_)) => {
@@ -132,6 +174,8 @@ fn kind(error: &Error) -> ErrorKind {
         Error::Pool(PoolError::Io { cause, .. }) if is_lack_of_space(cause) => ErrorKind::NoSpace,
         Error::Pool(PoolError::Record { .. }) | Error::Damaged { .. } => ErrorKind::Damaged,
         Error::Pool(_) => ErrorKind::Pool,
+        Error::Ceph(error) => ceph_kind(error),
+        Error::OnCeph(_) => ErrorKind::InvalidVolume,
         Error::NotRecorded(cause) => kind(cause),
         Error::NoPool | Error::NotInPool(_) | Error::KeptElsewhere(_) => ErrorKind::NotInPool,
         Error::UnknownSnapshot(_) => ErrorKind::NoSuchSnapshot,

@@ -9,7 +9,7 @@ use farblock_common::units::format_size;
 use farblock_common::url::Url;
 use farblock_target::manager::Finding;
 use farblock_target::{
-    BackendKind, ListenerStatus, OneSided, RateLimits, TargetStatus, VolumeFault, VolumeStatus,
+    BackendInUse, ListenerStatus, OneSided, RateLimits, TargetStatus, VolumeFault, VolumeStatus,
 };
 
 use crate::config::Config;
@@ -101,10 +101,12 @@ pub fn summary(volume: &VolumeStatus) -> String {
         (false, false) => "read-write",
     };
     let backend = match (volume.backend, volume.one_sided) {
-        (BackendKind::Uring, _) => "uring",
-        (BackendKind::Mmap, None) => "mmap",
-        (BackendKind::Mmap, Some(OneSided::Read)) => "mmap with one-sided reads",
-        (BackendKind::Mmap, Some(OneSided::Atomic)) => "mmap with one-sided reads and atomics",
+        (BackendInUse::Uring, _) => "uring",
+        (BackendInUse::Rbd, _) if volume.is_standby() => "rbd, standby",
+        (BackendInUse::Rbd, _) => "rbd",
+        (BackendInUse::Mmap, None) => "mmap",
+        (BackendInUse::Mmap, Some(OneSided::Read)) => "mmap with one-sided reads",
+        (BackendInUse::Mmap, Some(OneSided::Atomic)) => "mmap with one-sided reads and atomics",
     };
     let volatile = if volume.in_memory {
         ", volatile (in memory, lost at a reboot)"
@@ -147,6 +149,7 @@ pub fn state(volume: &VolumeStatus) -> &'static str {
         Some(VolumeFault::Damaged) => "DAMAGED",
         Some(VolumeFault::Full) => "FULL",
         None if volume.lingering => "lingering",
+        None if volume.is_standby() => "standby",
         None => "ok",
     }
 }

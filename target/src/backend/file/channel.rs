@@ -8,9 +8,9 @@ use std::task::Waker;
 use farblock_common::platform::Op;
 use farblock_common::slab::{Key, Slab};
 
-use super::extents::ExtentSearch;
 use super::operation::{Operation, Progress};
 use super::{FileBackend, mmap, sync, uring};
+use crate::backend::extent_search::ExtentSearch;
 use crate::backend::{
     BackendChannel, BlockCompletion, BlockIo, Geometry, IoContext, is_lack_of_space,
 };
@@ -71,13 +71,9 @@ impl FileChannel {
             BlockIo::Flush => sync::step(backend, geometry, operation, &self.waker),
             BlockIo::Map { range, limit } => {
                 let start = || {
-                    ExtentSearch::start(
-                        &backend.mapper,
-                        &backend.file,
-                        range.clone(),
-                        *limit,
-                        &self.waker,
-                    )
+                    let (file, range, limit) = (Arc::clone(&backend.file), range.clone(), *limit);
+                    let find = move || file.extents(range.clone(), limit);
+                    ExtentSearch::start(&backend.mapper, find, &self.waker)
                 };
                 let found = operation.search.get_or_insert_with(start).take();
                 found.map_or(Ok(Progress::Blocked), |map| map.map(Progress::Mapped))

@@ -2,7 +2,6 @@
 
 mod backing;
 mod channel;
-mod extents;
 mod faults;
 mod mmap;
 mod operation;

@@ -6,8 +6,8 @@ use farblock_common::platform::Op;
 use farblock_common::slab::Key;
 use farblock_common::sparse::ExtentMap;
 
-use super::extents::ExtentSearch;
 use crate::backend::BlockIo;
+use crate::backend::extent_search::ExtentSearch;
 
 pub(super) struct Operation {
     pub(super) tag: Key,

@@ -17,7 +17,7 @@ use crate::manager::validate::{self, Listeners};
 use crate::manager::volume::{Origin, Volume};
 use crate::name::{Name, SnapshotName};
 use crate::pool::{self, Pool, Staged, VolumeRecord, cannot};
-use crate::spec::{HostRule, Nguid, Policy, VolumeSpec};
+use crate::spec::{HostRule, Nguid, Policy, VolumeSpec, is_rbd};
 
 /// What a new volume of the pool holds.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,15 +35,19 @@ impl Manager {
     /// Adds a volume to the pool, and serves it. Returns false if the pool had it already, on the
     /// same terms.
     pub fn create(&self, spec: &VolumeSpec, content: &Content) -> Result<bool, Error> {
+        if let Some(url) = &self.ceph_pool {
+            let (spec, content) = (spec.clone(), content.clone());
+            return self.on_ceph(url, move |pool| pool.create(spec, &content));
+        }
         let (pool, name) = (self.pool()?, spec.name.parse::<Name>()?);
+        if is_rbd(&spec.image.path) {
+            return Err(Error::OnCeph(spec.name.clone()));
+        }
         let _operation = self.operations.lock(name.as_str());
         let existing = lock(&self.catalog).get(name.as_str()).cloned();
         if let Some(existing) = existing.filter(|it| it.origin == Origin::Pool) {
             let record = pool.read_volume(&existing.pool_name()?)?;
-            return match first_difference(&existing, &record, spec, content) {
-                Some(term) => Err(Error::OtherTerms { name, term }),
-                None => Ok(false),
-            };
+            return check_same_terms(&existing, &record, spec, content).map(|()| false);
         }
         let nqn =
             validate::check_volume(spec, Origin::Pool, &Listeners::of(&self.settings.listen))?;
@@ -123,13 +127,13 @@ pub(super) fn stage_copy(pool: &Pool, source: &SnapshotName, staged: &Staged) ->
     Ok(copied.map_err(cannot("copy", &pool.snapshot_image(source)))?)
 }
 
-/// The first term in which a request differs from the volume that exists.
-fn first_difference(
+/// Fails with the first term in which a request differs from the volume that exists.
+pub(in crate::manager) fn check_same_terms(
     existing: &Volume,
     record: &VolumeRecord,
     wanted: &VolumeSpec,
     content: &Content,
-) -> Option<&'static str> {
+) -> Result<(), Error> {
     fn differs<T: PartialEq>(given: Option<T>, actual: T) -> bool {
         given.is_some_and(|given| given != actual)
     }
@@ -179,7 +183,11 @@ fn first_difference(
         ),
         ("other limits", wanted.limits != served.limits),
     ];
-    terms
-        .into_iter()
-        .find_map(|(term, is_different)| is_different.then_some(term))
+    match terms.into_iter().find(|&(_, is_different)| is_different) {
+        Some((term, _)) => Err(Error::OtherTerms {
+            name: record.name.clone(),
+            term,
+        }),
+        None => Ok(()),
+    }
 }

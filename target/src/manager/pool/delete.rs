@@ -8,6 +8,7 @@ use tracing::info;
 use super::read_snapshot;
 use crate::limits;
 use crate::manager::Manager;
+use crate::manager::ceph::CephPool;
 use crate::manager::error::Error;
 use crate::name::SnapshotName;
 use crate::status::VolumeFault;
@@ -16,6 +17,10 @@ impl Manager {
     /// Deletes a volume that has no host. Fails if it has snapshots, unless those are to go too.
     /// Returns the path of its image if that is outside the pool, where it stays.
     pub fn delete(&self, name: &str, with_snapshots: bool) -> Result<Option<PathBuf>, Error> {
+        if let Some(url) = &self.ceph_pool {
+            let name = self.find(name)?.pool_name()?;
+            return self.on_ceph(url, move |pool| pool.delete(&name, with_snapshots));
+        }
         let deleted = self.take_out(name, with_snapshots, false);
         Ok(deleted.map_err(Error::without_force)?.0)
     }
@@ -67,6 +72,9 @@ impl Manager {
 
     /// Deletes a snapshot that no host has open.
     pub fn delete_snapshot(&self, name: &SnapshotName) -> Result<(), Error> {
+        if let Some(result) = self.on_ceph_snapshot(name, CephPool::delete_snapshot) {
+            return result;
+        }
         let (_record, volume) = self.lock_volume(&self.records, name.volume.as_str())?;
         volume.pool_name()?;
         self.release_snapshot(name).map_err(Error::without_force)?;

@@ -1,12 +1,15 @@
 //! Starts to serve the volumes that the pool records. No volume's trouble affects another.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
 
 use farblock_common::mutex::lock;
 use tracing::{error, warn};
 
+use super::rollback::renew_nguid;
 use crate::limits;
+use crate::manager::ceph::CephPool;
 use crate::manager::error::Error;
 use crate::manager::volume::{Origin, Volume};
 use crate::manager::{Change, Manager, parallel, validate};
@@ -18,6 +21,12 @@ impl Manager {
     /// Serves every volume of the pool, if there is one. A volume whose disk does not answer follows
     /// when it has.
     pub(in crate::manager) fn load_pool(self: &Arc<Self>) -> Result<(), Error> {
+        if let Some(url) = &self.ceph_pool {
+            return match self.on_ceph(url, CephPool::catch_up) {
+                Err(error) if self.settings.wait_for_images && error.may_pass() => self.follow(url),
+                loaded => loaded,
+            };
+        }
         let Some(pool) = &self.pool else {
             return Ok(());
         };
@@ -48,6 +57,9 @@ impl Manager {
     /// Takes in what has changed in the pool behind the target's back: a volume that was brought in,
     /// a record that was repaired, or an image that was replaced.
     pub fn reload_pool(&self) -> Result<Vec<Change>, Error> {
+        if let Some(url) = &self.ceph_pool {
+            self.on_ceph(url, CephPool::catch_up)?;
+        }
         let Some(pool) = &self.pool else {
             return Ok(Vec::new());
         };
@@ -59,12 +71,19 @@ impl Manager {
             .collect();
         for name in stale {
             let _guards = (self.operations.lock(&name), self.records.lock(&name));
-            match self.detach(&name, false) {
-                Ok(volume) => drop(
-                    self.close(volume, limits::SHUTDOWN)
-                        .inspect_err(|error| error!("{error}")),
-                ),
-                Err(_) => changes.push(Change::KeptForHosts(name)),
+            let Ok(volume) = self.detach(&name, false) else {
+                changes.push(Change::KeptForHosts(name));
+                continue;
+            };
+            // The NGUID of an image that is kept elsewhere follows its file.
+            let is_replaced = volume.is_replaced() && volume.spec.owner_directory.is_some();
+            if let Err(error) = self.close(volume, limits::SHUTDOWN) {
+                error!("{error}");
+            }
+            if is_replaced {
+                renew_nguid(pool, &name.parse()?)?;
+            } else if !recorded.iter().any(|it| it.as_str() == name) {
+                changes.push(Change::Removed(name));
             }
         }
         for name in recorded {
@@ -100,23 +119,28 @@ impl Manager {
             Err(cause) => {
                 error!("the pool's volume {name} is not served: {cause}");
                 // That fails only if the name is taken, as the line above then says.
-                let _ = self.add_damaged(pool, name, &cause);
+                let _ = self.add_damaged(name.as_str(), pool.image(name), &cause);
             }
         }
     }
 
-    fn add_damaged(&self, pool: &Pool, name: &Name, cause: &Error) -> Result<Volume, Error> {
+    pub(in crate::manager) fn add_damaged(
+        &self,
+        name: &str,
+        path: PathBuf,
+        cause: &Error,
+    ) -> Result<Volume, Error> {
         let spec = VolumeSpec {
             name: name.to_string(),
             image: ImageSpec {
-                path: pool.image(name),
+                path,
                 ..ImageSpec::default()
             },
             ..VolumeSpec::default()
         };
         let (nqn, mut catalog) = (validate::nqn(&spec)?, lock(&self.catalog));
-        catalog.reserve(name.as_str(), &nqn)?;
+        catalog.reserve(name, &nqn)?;
         let attached = self.attach(&mut catalog, Volume::damaged(spec, nqn, cause));
-        attached.inspect_err(|_| catalog.release(name.as_str()))
+        attached.inspect_err(|_| catalog.release(name))
     }
 }

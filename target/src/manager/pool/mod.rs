@@ -10,9 +10,11 @@ mod snapshot;
 use std::fs::File;
 
 pub use self::create::Content;
+pub(super) use self::create::check_same_terms;
 pub(super) use self::open_snapshots::OnDemand;
 pub use self::snapshot::Taken;
 use super::Manager;
+use super::ceph::CephPool;
 use super::error::Error;
 use crate::name::SnapshotName;
 use crate::pool::{Pool, SnapshotRecord, cannot};
@@ -23,15 +25,35 @@ impl Manager {
         self.pool.as_ref().ok_or(Error::NoPool)
     }
 
+    /// Runs a command on a snapshot if the pool is on Ceph.
+    fn on_ceph_snapshot<T: Send + 'static>(
+        &self,
+        name: &SnapshotName,
+        command: fn(&CephPool, &SnapshotName) -> Result<T, Error>,
+    ) -> Option<Result<T, Error>> {
+        let (url, name) = (self.ceph_pool.as_ref()?, name.clone());
+        let in_pool = self
+            .find(name.volume.as_str())
+            .and_then(|volume| volume.pool_name());
+        Some(in_pool.and_then(|_| self.on_ceph(url, move |pool| command(pool, &name))))
+    }
+
     /// The snapshots of one volume or of all, each volume's oldest first. Also returns why any others
     /// cannot be listed.
     pub fn snapshots(
         &self,
         volume: Option<&str>,
     ) -> Result<(Vec<SnapshotStatus>, Vec<Error>), Error> {
+        let volume = volume.filter(|_| self.settings.pool.is_some());
+        let volume = volume
+            .map(|name| self.find(name)?.pool_name())
+            .transpose()?;
+        if let Some(url) = &self.ceph_pool {
+            return self.on_ceph(url, |pool| pool.snapshots(volume));
+        }
         let pool = self.pool()?;
         let volumes = match volume {
-            Some(name) => vec![self.find(name)?.pool_name()?],
+            Some(name) => vec![name],
             None => pool.volumes()?,
         };
         let (mut snapshots, mut errors) = (Vec::new(), Vec::new());

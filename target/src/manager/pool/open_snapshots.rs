@@ -11,6 +11,7 @@ use tracing::warn;
 use super::read_snapshot;
 use crate::limits;
 use crate::manager::Manager;
+use crate::manager::ceph::CephPool;
 use crate::manager::error::Error;
 use crate::manager::volume::{Origin, Volume};
 use crate::name::SnapshotName;
@@ -69,11 +70,21 @@ impl Manager {
     /// Serves a snapshot to its volume's hosts, unless it is served.
     fn open_snapshot(&self, name: &SnapshotName) -> Result<(), Error> {
         let (_record, volume) = self.lock_volume(&self.records, name.volume.as_str())?;
-        let (pool, served_as) = (self.pool()?, name.to_string());
+        let served_as = name.to_string();
         if lock(&self.catalog).get(&served_as).is_some() {
             return Ok(());
         }
-        let record = read_snapshot(pool, name)?;
+        let image = self
+            .on_ceph_snapshot(name, CephPool::snapshot_image)
+            .unwrap_or_else(|| {
+                let (pool, record) = (self.pool()?, read_snapshot(self.pool()?, name)?);
+                Ok(ImageSpec {
+                    path: pool.snapshot_image(name),
+                    size: Some(record.size),
+                    uuid: Some(record.uuid),
+                    ..ImageSpec::default()
+                })
+            })?;
         let nqn = volume.subsystem.nqn.for_snapshot(name.snapshot.as_str());
         let nqn = nqn.map_err(|cause| Error::InvalidNqn {
             name: served_as.clone(),
@@ -83,12 +94,9 @@ impl Manager {
             name: served_as,
             nqn: Some(nqn.clone()),
             image: ImageSpec {
-                path: pool.snapshot_image(name),
-                size: Some(record.size),
                 read_only: true,
                 block_size: volume.spec.image.block_size,
-                uuid: Some(record.uuid),
-                ..ImageSpec::default()
+                ..image
             },
             policy: volume.spec.policy.clone(),
             limits: volume.spec.limits,

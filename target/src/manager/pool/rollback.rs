@@ -9,6 +9,7 @@ use uuid::Uuid;
 use super::create::stage_copy;
 use crate::limits;
 use crate::manager::Manager;
+use crate::manager::ceph::CephPool;
 use crate::manager::error::Error;
 use crate::name::{Name, SnapshotName};
 use crate::owner::OwnerFile;
@@ -18,6 +19,9 @@ use crate::spec::Nguid;
 impl Manager {
     /// Rolls back a volume that has no host. It keeps its NQN, its UUID and all its snapshots.
     pub fn roll_back(&self, snapshot: &SnapshotName) -> Result<(), Error> {
+        if let Some(result) = self.on_ceph_snapshot(snapshot, CephPool::roll_back) {
+            return result;
+        }
         let pool = self.pool()?;
         let (_operation, volume) = self.lock_volume(&self.operations, snapshot.volume.as_str())?;
         let (name, subsystem) = (volume.pool_name()?, volume.subsystem.clone());
@@ -55,10 +59,16 @@ impl Manager {
 /// The NGUID changes first. A kill between the two steps then leaves the old contents, and never the
 /// new ones under the old NGUID, on which a mount would resume.
 fn replace_contents(pool: &Pool, name: &Name, staged: &Staged) -> Result<(), Error> {
+    renew_nguid(pool, name)?;
+    Ok(pool.replace_image(staged, name)?)
+}
+
+/// Keeps every mount that is away from resuming on a volume.
+pub(super) fn renew_nguid(pool: &Pool, name: &Name) -> Result<(), Error> {
     let mut record = pool.read_volume(name)?;
     record.nguid = Nguid::Given(Uuid::new_v4());
     pool.write_volume(&record)?;
     // No earlier owner can come back, so none needs the volume kept for it.
     let _ = fs::remove_file(OwnerFile::path(&pool.volume_directory(name), record.uuid));
-    Ok(pool.replace_image(staged, name)?)
+    Ok(())
 }

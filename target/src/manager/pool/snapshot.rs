@@ -11,6 +11,7 @@ use uuid::Uuid;
 use super::describe;
 use crate::limits;
 use crate::manager::Manager;
+use crate::manager::ceph::CephPool;
 use crate::manager::error::Error;
 use crate::manager::volume::Volume;
 use crate::name::SnapshotName;
@@ -34,6 +35,9 @@ pub struct Taken {
 impl Manager {
     /// Takes a snapshot, unless it exists. Fails if that would pause hosts for longer than `max_pause`.
     pub fn snapshot(&self, name: &SnapshotName, max_pause: Duration) -> Result<Taken, Error> {
+        if let Some(result) = self.on_ceph_snapshot(name, CephPool::snapshot) {
+            return result;
+        }
         let pool = self.pool()?;
         let (_operation, volume) = self.lock_volume(&self.operations, name.volume.as_str())?;
         volume.pool_name()?;

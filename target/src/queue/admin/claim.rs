@@ -14,6 +14,8 @@ pub(super) fn start(cx: &Context, state: &QueueState, resume: Option<u32>) -> Re
         let controller = &registry.controllers[state.controller];
         if !controller.extensions.contains(Extensions::OWNERSHIP) {
             return Err(Status::INVALID_OPCODE.permanent());
+        } else if registry.is_standby(&state.identity.subsystem) {
+            return Err(Status::ANA_INACCESSIBLE);
         } else if controller.is_read_only() && !registry.is_displaced(controller, resume) {
             return Err(Status::WRITE_PROTECTED.permanent());
         }
@@ -25,6 +27,7 @@ pub(super) fn start(cx: &Context, state: &QueueState, resume: Option<u32>) -> Re
                 ClaimError::Displaced => Status::RESERVATION_CONFLICT.permanent(),
                 ClaimError::InUse(_) => Status::RESERVATION_CONFLICT,
                 ClaimError::Reserved(_) => Status::NAMESPACE_NOT_READY,
+                ClaimError::Standby => Status::ANA_INACCESSIBLE,
                 ClaimError::Ended => Status::ABORTED,
             }
         })

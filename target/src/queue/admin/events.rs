@@ -1,4 +1,4 @@
-//! The asynchronous event of a controller (NVMe Base 2.0, section 5.2).
+//! The asynchronous events of a controller (NVMe Base 2.0, section 5.2).
 
 use std::mem;
 
@@ -6,27 +6,63 @@ use farblock_common::wire::{AsyncEvent, LogId, Notices};
 
 use crate::queue::context::Context;
 use crate::queue::state::QueueState;
+use crate::registry::{AenState, Controller};
 
-/// The one event that the controller supports, and its bit in OAES.
-pub(super) fn supported(state: &QueueState) -> (AsyncEvent, Notices) {
-    if state.is_discovery() {
-        (AsyncEvent::DISCOVERY_CHANGED, Notices::DISCOVERY_CHANGED)
-    } else {
-        (AsyncEvent::NAMESPACE_CHANGED, Notices::NAMESPACE_CHANGED)
-    }
+/// An event, its bit in OAES, and where a controller has its state.
+type Kind = (AsyncEvent, Notices, fn(&mut Controller) -> &mut AenState);
+
+const DISCOVERY: Kind = (
+    AsyncEvent::DISCOVERY_CHANGED,
+    Notices::DISCOVERY_CHANGED,
+    |it| &mut it.aen,
+);
+const NAMESPACE: Kind = (
+    AsyncEvent::NAMESPACE_CHANGED,
+    Notices::NAMESPACE_CHANGED,
+    |it| &mut it.aen,
+);
+const ANA: Kind = (AsyncEvent::ANA_CHANGED, Notices::ANA_CHANGED, |it| {
+    &mut it.ana_event
+});
+
+fn kinds(state: &QueueState) -> impl Iterator<Item = &'static Kind> + use<> {
+    let kinds: &[Kind] = match &state.subsystem {
+        None => &[DISCOVERY],
+        Some(subsystem) if subsystem.gateway.is_some() => &[ANA, NAMESPACE],
+        Some(_) => &[NAMESPACE],
+    };
+    kinds.iter()
+}
+
+/// OAES.
+pub(super) fn supported(state: &QueueState) -> Notices {
+    kinds(state).map(|&(_, notice, _)| notice).collect()
+}
+
+pub(super) fn enabled(state: &QueueState, controller: &mut Controller) -> Notices {
+    kinds(state)
+        .filter_map(|&(_, notice, of)| of(controller).enabled.then_some(notice))
+        .collect()
+}
+
+pub(super) fn enable(state: &QueueState, controller: &mut Controller, wanted: Notices) {
+    kinds(state).for_each(|&(_, notice, of)| of(controller).enabled = wanted.contains(notice));
 }
 
 /// The event to report now, if any.
 pub(super) fn take(cx: &Context, state: &QueueState) -> Option<AsyncEvent> {
-    let is_due = state.with_controller(cx, |controller| controller.aen.take());
-    is_due.then(|| supported(state).0)
+    state.with_controller(cx, |controller| {
+        kinds(state).find_map(|&(event, _, of)| of(controller).take().then_some(event))
+    })
 }
 
 /// Records that the host reads a log page. Returns true if that page's event was pending.
 pub(super) fn clear(cx: &Context, state: &QueueState, log: LogId, retain: bool) -> bool {
-    log == supported(state).0.log()
-        && state.with_controller(cx, |controller| {
-            controller.aen.masked &= retain;
-            mem::take(&mut controller.aen.pending)
-        })
+    kinds(state).any(|&(event, _, of)| {
+        log == event.log()
+            && state.with_controller(cx, |controller| {
+                of(controller).masked &= retain;
+                mem::take(&mut of(controller).pending)
+            })
+    })
 }

@@ -22,8 +22,7 @@ pub(super) fn get(cx: &Context, state: &QueueState, feature: FeatureId) -> Resul
             let ms = state.keep_alive.timeout().unwrap_or_default().as_millis();
             Ok(u32::try_from(ms).unwrap_or(u32::MAX))
         }
-        FeatureId::ASYNC_EVENTS if controller.aen.enabled => Ok(events::supported(state).1.bits()),
-        FeatureId::ASYNC_EVENTS => Ok(0),
+        FeatureId::ASYNC_EVENTS => Ok(events::enabled(state, controller).bits()),
         _ if state.is_discovery() => Err(INVALID_FIELD),
         FeatureId::VOLATILE_WRITE_CACHE => Ok(CACHE_ENABLED),
         FeatureId::NUMBER_OF_QUEUES => Ok(QueueCounts::new(controller.max_io_queues).0),
@@ -48,8 +47,7 @@ pub(super) fn set(
     }
     state.with_controller(cx, |controller| match feature {
         FeatureId::ASYNC_EVENTS => {
-            let wanted = Notices::from_bits_retain(value);
-            controller.aen.enabled = wanted.contains(events::supported(state).1);
+            events::enable(state, controller, Notices::from_bits_retain(value));
             // An event may be pending.
             controller.notify_queues();
             Ok(0)

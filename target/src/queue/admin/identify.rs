@@ -10,7 +10,7 @@ use farblock_common::wire::{
 };
 use zerocopy::IntoBytes;
 
-use super::{events, features};
+use super::{ana, events, features};
 use crate::limits;
 use crate::namespace::Namespace;
 use crate::queue::command::INVALID_FIELD;
@@ -72,7 +72,7 @@ fn describe_controller(
     id.cntlid.set(state.controller.0);
     id.cntrltype = ControllerType::DISCOVERY;
     id.ver.set(VERSION.0);
-    id.oaes = events::supported(state).1;
+    id.oaes = events::supported(state);
     id.ctratt = ControllerAttributes::HOST_ID_128;
     id.aerl = limits::EVENT_REQUESTS - 1;
     id.lpa = LogAttributes::OFFSETS;
@@ -103,6 +103,9 @@ fn describe_controller(
             .set(OptionalCommands::DATASET_MANAGEMENT, info.discards);
         id.vwc = WriteCache::VOLATILE | WriteCache::FLUSH_ALL;
         id.set_in_capsule(caps.in_capsule);
+        if subsystem.gateway.is_some() {
+            ana::describe(&mut id);
+        }
         id.offer = Offer::new(features::offered_extensions(state, caps));
     }
     id
@@ -126,6 +129,13 @@ fn describe_namespace(
     id.nsfeat = NamespaceFeatures::PREFERRED_SIZES;
     (id.nsfeat).set(NamespaceFeatures::THIN, space.free.is_some());
     id.nmic = NamespaceSharing::SHARED;
+    if state
+        .subsystem
+        .as_ref()
+        .is_some_and(|it| it.gateway.is_some())
+    {
+        id.anagrpid.set(ana::GROUP);
+    }
     id.nguid = info.nguid.into_bytes();
     id.dlfeat = Deallocation::READS_ZEROS;
     id.dlfeat.set(Deallocation::BY_WRITE_ZEROES, info.discards);

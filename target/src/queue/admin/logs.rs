@@ -9,7 +9,7 @@ use farblock_common::wire::{
 use zerocopy::IntoBytes;
 
 use super::identify::FIRMWARE;
-use super::{discovery, events};
+use super::{ana, discovery, events};
 use crate::queue::command::INVALID_FIELD;
 use crate::queue::context::Context;
 use crate::queue::state::QueueState;
@@ -37,6 +37,9 @@ pub(super) fn page(
             return discovery::log_page(cx, state, bytes).ok_or(INVALID_FIELD);
         }
         (LogId::SMART, Some(subsystem)) => smart(cx, subsystem).as_bytes().into(),
+        (LogId::ANA, Some(subsystem)) if subsystem.gateway.is_some() => {
+            ana::log_page(cx, subsystem)
+        }
         (LogId::EFFECTS, Some(_)) => effects().as_bytes().into(),
         (LogId::ERROR, Some(_)) => vec![0; ERROR_ENTRY_SIZE],
         (LogId::FIRMWARE_SLOTS, Some(_)) => firmware(),

@@ -1,5 +1,6 @@
 //! Executes an admin queue's commands (NVMe Base 2.0, section 5), on the control thread.
 
+mod ana;
 mod claim;
 mod discovery;
 mod events;

@@ -1,7 +1,6 @@
-//! Searches a file for extents on a helper thread, since io_uring has no `lseek`.
+//! Searches for extents on a helper thread, since no storage can be asked for them without blocking.
 
 use std::io;
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
@@ -9,29 +8,21 @@ use farblock_common::helper::{Helper, Job};
 use farblock_common::mutex::lock;
 use farblock_common::sparse::ExtentMap;
 
-use super::backing::BackingFile;
-
-pub(super) struct ExtentSearch {
-    file: Arc<dyn BackingFile>,
-    range: Range<u64>,
-    limit: usize,
+pub(crate) struct ExtentSearch {
+    find: Box<dyn Fn() -> io::Result<ExtentMap> + Send + Sync>,
     waker: Waker,
     result: Mutex<Option<io::Result<ExtentMap>>>,
 }
 
 impl ExtentSearch {
     /// `waker` is woken once there is a result.
-    pub(super) fn start(
+    pub(crate) fn start(
         helper: &Helper,
-        file: &Arc<dyn BackingFile>,
-        range: Range<u64>,
-        limit: usize,
+        find: impl Fn() -> io::Result<ExtentMap> + Send + Sync + 'static,
         waker: &Waker,
     ) -> Arc<Self> {
         let search = Arc::new(Self {
-            file: Arc::clone(file),
-            range,
-            limit,
+            find: Box::new(find),
             waker: waker.clone(),
             result: Mutex::default(),
         });
@@ -39,14 +30,14 @@ impl ExtentSearch {
         search
     }
 
-    pub(super) fn take(&self) -> Option<io::Result<ExtentMap>> {
+    pub(crate) fn take(&self) -> Option<io::Result<ExtentMap>> {
         lock(&self.result).take()
     }
 }
 
 impl Job for ExtentSearch {
     fn run(&self) {
-        let map = self.file.extents(self.range.clone(), self.limit);
+        let map = (self.find)();
         *lock(&self.result) = Some(map);
         self.waker.wake_by_ref();
     }

@@ -1,0 +1,185 @@
+//! Takes and releases one image's exclusive lock, and tells the volume's hosts whether to come here.
+
+use std::io::ErrorKind;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use farblock_common::ceph::{Image, LockOwner};
+use farblock_common::mutex::lock;
+use tracing::{info, warn};
+
+use super::backend::RbdBackend;
+use super::election::{self, Demand, Holder, Step};
+use super::error::{CephError, cannot};
+use super::membership::Membership;
+use super::owner::OwnerEntry;
+use super::roster::ROUND;
+use crate::runtime::Runtime;
+use crate::subsystem::Subsystem;
+
+/// How often the lock is looked at while nothing suggests that it could move.
+const CALM: Duration = Duration::from_secs(10);
+/// The watch of a gateway that has just been blocklisted lasts a moment longer, and must not be reported.
+const STRANGER_PATIENCE: Duration = Duration::from_secs(3);
+
+pub(super) struct Contender {
+    pub(super) name: String,
+    pub(super) backend: Arc<RbdBackend>,
+    pub(super) owners: Arc<OwnerEntry>,
+    pub(super) membership: Arc<Membership>,
+    pub(super) runtime: Arc<Runtime>,
+    /// Set once the volume is served.
+    pub(super) subsystem: OnceLock<Weak<Subsystem>>,
+    /// What the registry was last told.
+    pub(super) is_active: Mutex<bool>,
+    /// Held while the lock is taken or released. It has when a client that is no gateway was first
+    /// seen to hold that, and whether the log says so.
+    pub(super) stranger: Mutex<Option<(Instant, bool)>>,
+}
+
+impl Contender {
+    pub(super) fn subsystem(&self) -> Option<Arc<Subsystem>> {
+        self.subsystem.get()?.upgrade()
+    }
+
+    /// Makes the volume's ANA state that of its backend. Does not block.
+    pub(super) fn publish(&self) {
+        let mut is_active = lock(&self.is_active);
+        if *is_active != self.backend.is_accessible()
+            && let Some(subsystem) = self.subsystem()
+        {
+            *is_active = !*is_active;
+            if *is_active {
+                self.runtime.activate(&subsystem, Instant::now());
+            } else {
+                self.runtime
+                    .stand_by(&subsystem, "this gateway has lost touch with Ceph");
+            }
+        }
+    }
+
+    /// Looks at the lock, and acts. `before_serving` runs once it has been acquired. Returns when to
+    /// look again.
+    pub(super) fn contend(
+        &self,
+        demand: Demand,
+        before_serving: impl FnOnce(),
+    ) -> Result<Duration, CephError> {
+        let (mut stranger, url) = (lock(&self.stranger), &self.backend.url);
+        if self.backend.info.read_only || self.backend.is_abandoned() {
+            return Ok(CALM);
+        }
+        let image = self.backend.image().map_err(cannot(url, "locked"))?;
+        let (holder, owner) = self.find_holder(&image).map_err(cannot(url, "locked"))?;
+        self.report_stranger(
+            &mut stranger,
+            owner.filter(|_| holder == Holder::OtherClient),
+        );
+        match election::decide(self.backend.has_lock(), holder, demand) {
+            Step::Stay if matches!(holder, Holder::Nobody | Holder::OtherClient) => {
+                return Ok(ROUND);
+            }
+            Step::Stay if demand.here && holder == Holder::OtherGateway => return Ok(4 * ROUND),
+            Step::Stay => {}
+            Step::Acquire => match image.lock() {
+                // Another gateway was quicker.
+                Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => return Ok(ROUND),
+                locked => self.take_over(locked.map_err(cannot(url, "locked")), before_serving)?,
+            },
+            Step::Release if self.stand_by_if_unused() => {
+                self.release(&image)
+                    .inspect_err(|_| self.backend.abandon())?;
+                info!(
+                    "{}: handed over to the gateway that has its hosts",
+                    self.name
+                );
+            }
+            Step::Release => return Ok(ROUND),
+            Step::Abandon => {
+                warn!("{}: the lock of {url} was taken away", self.name);
+                self.backend.abandon();
+            }
+        }
+        Ok(CALM)
+    }
+
+    fn find_holder(&self, image: &Image) -> std::io::Result<(Holder, Option<LockOwner>)> {
+        let owner = image.lock_owner()?;
+        let holder = match &owner {
+            None => Holder::Nobody,
+            Some(it) if it.instance == self.membership.store.client.instance() => {
+                Holder::ThisGateway
+            }
+            Some(it) if self.membership.roster().has(it.instance) => Holder::OtherGateway,
+            Some(it) if !it.is_managed || image.watchers()?.contains(&it.instance) => {
+                Holder::OtherClient
+            }
+            Some(_) => Holder::Nobody,
+        };
+        Ok((holder, owner))
+    }
+
+    fn report_stranger(&self, seen: &mut Option<(Instant, bool)>, owner: Option<LockOwner>) {
+        let Some(LockOwner {
+            instance, address, ..
+        }) = owner
+        else {
+            return *seen = None;
+        };
+        let (since, is_reported) = seen.get_or_insert((Instant::now(), false));
+        if since.elapsed() > STRANGER_PATIENCE && !std::mem::replace(is_reported, true) {
+            warn!(
+                "{}: hosts must wait, as client.{instance} at {address}, which is no gateway, has locked {}",
+                self.name, self.backend.url
+            );
+        }
+    }
+
+    fn take_over(
+        &self,
+        locked: Result<(), CephError>,
+        before_serving: impl FnOnce(),
+    ) -> Result<(), CephError> {
+        locked?;
+        self.membership.update(|state| state.acquisitions += 1);
+        let fetched = self.owners.fetch().inspect_err(|_| self.backend.abandon());
+        before_serving();
+        self.backend.set_has_lock(true);
+        self.publish();
+        fetched.inspect(|()| info!("{}: this gateway owns it now", self.name))
+    }
+
+    /// Returns false, and changes nothing, if a host has come meanwhile.
+    fn stand_by_if_unused(&self) -> bool {
+        let mut is_active = lock(&self.is_active);
+        let is_unused = self
+            .subsystem()
+            .is_none_or(|it| self.runtime.stand_by_if_unused(&it));
+        if is_unused {
+            *is_active = false;
+            self.backend.set_has_lock(false);
+        }
+        is_unused
+    }
+
+    fn release(&self, image: &Image) -> Result<(), CephError> {
+        self.owners.wait_until_stored();
+        image
+            .unlock()
+            .map_err(cannot(&self.backend.url, "unlocked"))?;
+        self.membership.announce(|state| state.releases += 1);
+        Ok(())
+    }
+
+    /// Releases the lock and closes the image, once no queue is left.
+    pub(super) fn close(&self) -> Result<(), CephError> {
+        let (_contending, image) = (lock(&self.stranger), self.backend.image());
+        self.backend.close();
+        let had_lock = self.backend.has_lock();
+        self.backend.set_has_lock(false);
+        image
+            .iter()
+            .filter(|_| had_lock)
+            .try_for_each(|image| self.release(image))
+    }
+}
