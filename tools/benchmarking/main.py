@@ -9,12 +9,30 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from . import chart, comparisons, footprint, rounds, system_calls, table
+from . import (
+    chart,
+    comparisons,
+    copies,
+    footprint,
+    large_pool,
+    rate_limits,
+    rounds,
+    snapshot_pause,
+    system_calls,
+    table,
+)
 from .jobs import BY_NAME
 from .machine import Failure
 from .options import CHECKOUT, NEED_SPDK, OVER_RDMA, Options, has_fuse_uring, in_lab, parse
 from .rig import assemble
 from .rounds import Report
+
+SECTIONS = {
+    "pool": large_pool.measure,
+    "snapshot": snapshot_pause.measure,
+    "limits": rate_limits.measure,
+    "copy": copies.measure,
+}
 
 
 def _call(*words: object, **environment: str) -> None:
@@ -62,6 +80,7 @@ def _measure_here(options: Options, names: list[str]) -> Report:
             "seconds": options.seconds,
             "comparisons": compared,
             "footprint": footprint.measure(rig) if "footprint" in names else [],
+            "sections": [one for name in SECTIONS if name in names for one in SECTIONS[name](rig)],
             "environment": rig.describe(),
         }
 

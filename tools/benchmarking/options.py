@@ -14,7 +14,9 @@ BUILD = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "build")
 NEED_SPDK = ("target-disk", "target", "initiator")
 OVER_TCP = ("mount", "cache", "ceiling", "disk", "threads", *NEED_SPDK, "footprint")
 OVER_RDMA = ("rdma-target", "rdma-stack", "rdma-mount", "one-sided", "slots")
-GROUPS = {"tcp": OVER_TCP, "rdma": OVER_RDMA, "latest": ("fuse-uring",)}
+NEED_ROOT = ("pool", "snapshot", "limits")
+ON_A_NODE = (*NEED_ROOT, "copy")
+GROUPS = {"tcp": OVER_TCP, "node": ON_A_NODE, "rdma": OVER_RDMA, "latest": ("fuse-uring",)}
 
 DESCRIPTION = """\
 Runs farblock and its peers in turn, on one image and the same cores, and writes a table,
@@ -30,6 +32,12 @@ JSON and a chart. Without a name, every comparison runs, which takes about 20 mi
   initiator     farblock bench against spdk_nvme_perf, on our target (needs --spdk)
   footprint     processor time when idle, and memory when busy
   tcp           all of the above
+
+  pool          starting and listing 1,000 volumes with 10 snapshots each (needs root)
+  snapshot      the pause that hosts see at a snapshot (needs root)
+  limits        how rate limits hold, their cost, and a quiet tenant's latency (needs root)
+  copy          farblock copy against nbdcopy and nbdkit, and on a sparse image
+  node          these four, which take neither --target-host nor --baseline
 
   rdma-target   our target against Linux's nvmet, both under Linux's host
   rdma-stack    farblock bench on our target, against Linux's host on nvmet
@@ -167,17 +175,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _obstacle(name: str, given: argparse.Namespace) -> str | None:
+    if name in NEED_SPDK and not given.spdk:
+        return "needs --spdk DIR"
+    if name in ON_A_NODE and (given.target_host or given.baseline):
+        return "takes neither --target-host nor --baseline"
+    if name in NEED_ROOT and os.geteuid():
+        return "needs root, to mount XFS on a loop device"
+    return None
+
+
 def parse() -> Options:
     parser = _parser()
     given = parser.parse_intermixed_args()
     names = []
     for name in given.names or GROUPS:
         if name in GROUPS:
-            names += [one for one in GROUPS[name] if given.spdk or one not in NEED_SPDK]
+            names += [one for one in GROUPS[name] if not _obstacle(one, given)]
         elif not any(name in group for group in GROUPS.values()):
             parser.error(f"no comparison is called {name}; see --help")
-        elif name in NEED_SPDK and not given.spdk:
-            parser.error(f"{name} needs --spdk DIR")
+        elif obstacle := _obstacle(name, given):
+            parser.error(f"{name} {obstacle}")
         else:
             names.append(name)
     if given.target_host and not given.address:

@@ -38,6 +38,10 @@ class Server(Protocol):
     def serve(self, rig: Rig, image: str) -> AbstractContextManager[Export]: ...
 
 
+def next_port() -> int:
+    return next(_PORTS)
+
+
 def _listens(rig: Rig, port: int) -> bool:
     return bool(rig.target.run(f"ss -Hltn sport = {port}").strip())
 

@@ -75,10 +75,25 @@ def _footprint(figures: Sequence[Report]) -> Iterator[str]:
     yield from _grid([["What", "Measured"], *map(cells, figures)])
 
 
+def _section(section: Report) -> Iterator[str]:
+    def cells(figure: Report) -> list[str]:
+        median, least, most = (
+            f"{value:.{figure['digits']}f}"
+            for value in (figure["value"], min(figure["samples"]), max(figure["samples"]))
+        )
+        return [figure["what"], f"{median} {figure['unit']}".strip(), f"{least} to {most}"]
+
+    yield from (f"### {section['title']}", "")
+    yield from _grid([["What", "Median", "Range"], *map(cells, section["figures"])])
+    yield from (f"- {note}" for note in section["notes"])
+    yield ""
+
+
 def render(report: Report) -> str:
     lines = [line for comparison in report["comparisons"] for line in _comparison(comparison)]
     if report["footprint"]:
         lines += _footprint(report["footprint"])
+    lines += [line for section in report.get("sections", ()) for line in _section(section)]
     lines += [
         (
             f"Medians of {report['rounds']} interleaved rounds of {report['seconds']} s, ± half"
