@@ -6,8 +6,7 @@ use farblock_common::wire;
 use rustix::io::Errno;
 
 /// The remedy for a host that the target does not admit.
-pub(crate) const ALLOW_HOST: &str =
-    "allow it there, in the configuration file or with --allow-host";
+pub(crate) const ALLOW_HOST: &str = "allow it there, with --allow-host or in the configuration file (after an eviction, with `farblock volume set`)";
 
 /// Why a request failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -8,6 +8,7 @@ mod channels;
 mod check_link;
 mod fast_path;
 mod faults;
+mod gateways;
 mod latest;
 mod limits;
 mod linux_host;

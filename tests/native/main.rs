@@ -3,6 +3,7 @@
 mod bad_input;
 mod cache;
 mod capacity;
+mod ceph;
 mod channels;
 mod check;
 mod check_link;

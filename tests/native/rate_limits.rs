@@ -139,6 +139,45 @@ fn a_throttled_volume_holds_no_buffers_and_misses_no_keep_alive() {
     wait_until("the limit to be lifted", || commands() > 1000);
 }
 
+/// In-capsule writes wait at the gate, ahead of the data of large ones that have passed it.
+#[test]
+fn a_throttled_mix_of_writes_takes_little_of_the_pool() {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(Tcp, "disk.img --size 256M --max-iops 20 --threads 1");
+    let mount = sandbox.mount(&target.url(), "--nr-io-queues 1");
+    let _load = sandbox.spawn(&format!(
+        "fio --name=mix --filename={} --thread --ioengine=libaio --direct=1 --iodepth=24 --rw=write --bssplit=4k/20:1m/80",
+        mount.file()
+    ));
+    let writes = || target.counters().get("writes");
+    wait_until("the burst to be over", || writes() > 30);
+    wait_until("more writes", || {
+        assert!(target.status()["buffers_in_use"].as_u64() < Some(MIB));
+        writes() > 60
+    });
+    sandbox.sh("farblock volume set disk --max-iops none");
+}
+
+#[test]
+fn a_host_that_has_left_takes_its_turns_with_it() {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(Tcp, "disk.img --size 64M --max-bandwidth 256K");
+    // Their turns would take more than two minutes, and a command times out after 30 s.
+    let mut greedy = bench(
+        &sandbox,
+        &target.url(),
+        "--bs 1M --iodepth 40 --nr-io-queues 40",
+    );
+    wait_until("every queue to wait", || {
+        counters(&target, "disk").get("commands") > 90 && counters(&target, "disk").get("reads") > 1
+    });
+    greedy.kill();
+    farblock_tests::faults::wait_until_no_connections(&target);
+    let mount = sandbox.mount(&target.url(), "");
+    mount.with_file(|file| farblock_tests::read_at(file, 0, 4096));
+    assert_eq!(mount.counters().get("reconnects"), 0);
+}
+
 mod long {
     use super::*;
 

@@ -17,11 +17,13 @@
 
 pub mod allocation;
 mod cable;
+pub mod ceph;
 pub mod channels;
 mod control;
 pub mod faults;
 pub mod fio;
 pub mod lab;
+mod ledger;
 pub mod link_check;
 pub mod linux;
 pub mod log;
@@ -40,6 +42,7 @@ mod transport;
 mod wait;
 
 pub use cable::Cable;
+pub use ledger::Ledger;
 pub use mount::{Mount, has_fuse_uring};
 pub use process::{CommandOutput, Process};
 pub use proxy::{Direction, Proxy};

@@ -139,7 +139,7 @@ impl Client {
         unsafe { (self.0.api.rados_get_instance_id)(self.0.cluster) }
     }
 
-    /// The address by which another client can blocklist this one.
+    /// The address by which locks and watches name this client, and another can blocklist it.
     pub fn address(&self) -> io::Result<String> {
         let mut text = null_mut();
         // SAFETY: the handle is connected. A call that succeeds returns a string from `strdup`.

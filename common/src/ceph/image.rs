@@ -31,15 +31,13 @@ bitflags::bitflags! {
     }
 }
 
-/// The client that holds an image's lock.
+/// Who holds an image's lock.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LockOwner {
-    /// Its [`Client::instance`].
-    pub instance: u64,
-    /// Its address.
-    pub address: String,
-    /// False for an advisory lock, as `rbd lock add` takes, which outlasts its client.
-    pub is_managed: bool,
+pub enum LockOwner {
+    /// The client with this [`Client::address`].
+    Client(String),
+    /// Someone holds an advisory lock, as `rbd lock add` takes, which outlasts its client.
+    Advisory,
 }
 
 /// A snapshot of an image.
@@ -221,48 +219,42 @@ impl Image {
 
     /// The owner of its lock, as the cluster has it now.
     pub fn lock_owner(&self) -> io::Result<Option<LockOwner>> {
-        let (mut texts, mut lengths, mut is_exclusive) = ([[0; 4096]; 4], [4096; 4], 0);
-        let ([tag, client, cookie, address], [a, b, c, d]) = (&mut texts, &mut lengths);
-        // SAFETY: the image is open, and each length is its buffer's.
-        let count = unsafe {
-            (self.api.rbd_list_lockers)(
+        let (mut mode, mut address, mut count) = (0, null(), 1);
+        // SAFETY: the image is open, and there is room for `count` addresses. A call that succeeds has
+        // given one, which is copied before librbd frees it.
+        unsafe {
+            match -(self.api.rbd_lock_get_owners)(
                 self.handle,
-                &raw mut is_exclusive,
-                tag.as_mut_ptr(),
-                a,
-                client.as_mut_ptr(),
-                b,
-                cookie.as_mut_ptr(),
-                c,
-                address.as_mut_ptr(),
-                d,
-            )
-        };
-        check(count.try_into().unwrap_or(0))?;
-        let instance = text_in(client)
-            .rsplit('.')
-            .next()
-            .and_then(|it| it.parse().ok());
-        Ok((count > 0).then(|| LockOwner {
-            instance: instance.unwrap_or(0),
-            address: text_in(address),
-            is_managed: text_in(tag) == "internal",
-        }))
+                &raw mut mode,
+                &raw mut address,
+                &raw mut count,
+            ) {
+                libc::ENOENT => return Ok(None),
+                libc::EBUSY => return Ok(Some(LockOwner::Advisory)),
+                error => check(-error)?,
+            }
+            let owner = LockOwner::Client(text_at(address));
+            (self.api.rbd_lock_get_owners_cleanup)(&raw mut address, count);
+            Ok(Some(owner))
+        }
     }
 
-    /// The [`Client::instance`] of each client that has it open for writing.
-    pub fn watchers(&self) -> io::Result<Vec<u64>> {
+    /// The [`Client::address`] of each client that has it open for writing.
+    pub fn watchers(&self) -> io::Result<Vec<String>> {
         // SAFETY: the image is open, and the array has room for `count` entries.
         let (mut watchers, count) = list::<Watcher, usize>(|into, count| unsafe {
             (self.api.rbd_watchers_list)(self.handle, into, count)
         })?;
-        // SAFETY: librbd has filled `count` entries, whose strings are not read afterwards.
-        unsafe { (self.api.rbd_watchers_list_cleanup)(watchers.as_mut_ptr(), count) };
-        Ok(watchers
-            .iter()
-            .take(count)
-            .map(|it| it.id.cast_unsigned())
-            .collect())
+        // SAFETY: librbd has given `count` entries their strings, which are copied before it frees them.
+        unsafe {
+            let addresses = watchers
+                .iter()
+                .take(count)
+                .map(|it| text_at(it.address))
+                .collect();
+            (self.api.rbd_watchers_list_cleanup)(watchers.as_mut_ptr(), count);
+            Ok(addresses)
+        }
     }
 
     /// Takes the lock, and keeps it whoever asks for it. An owner that no longer watches the image is

@@ -22,8 +22,8 @@ pub(super) struct SnapInfo {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Watcher {
-    address: Text,
-    pub(super) id: i64,
+    pub(super) address: Text,
+    id: i64,
     cookie: u64,
 }
 
@@ -102,7 +102,8 @@ libraries! {
         fn rbd_config_image_list_cleanup(*mut ConfigOption, c_int);
         fn rbd_resize2(Handle, u64, bool, extern "C" fn(u64, u64, Handle) -> c_int, Handle) -> c_int;
         fn rbd_diff_iterate2(Handle, Text, u64, u64, u8, u8, unsafe extern "C" fn(u64, usize, c_int, Handle) -> c_int, Handle) -> c_int;
-        fn rbd_list_lockers(Handle, *mut c_int, *mut u8, *mut usize, *mut u8, *mut usize, *mut u8, *mut usize, *mut u8, *mut usize) -> isize;
+        fn rbd_lock_get_owners(Handle, *mut c_int, *mut Text, *mut usize) -> c_int;
+        fn rbd_lock_get_owners_cleanup(*mut Text, usize);
         fn rbd_watchers_list(Handle, *mut Watcher, *mut usize) -> c_int;
         fn rbd_watchers_list_cleanup(*mut Watcher, usize);
         fn rbd_lock_acquire(Handle, c_int) -> c_int;

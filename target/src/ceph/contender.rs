@@ -73,7 +73,7 @@ impl Contender {
         let (holder, owner) = self.find_holder(&image).map_err(cannot(url, "locked"))?;
         self.report_stranger(
             &mut stranger,
-            owner.filter(|_| holder == Holder::OtherClient),
+            owner.clone().filter(|_| holder == Holder::OtherClient),
         );
         match election::decide(self.backend.has_lock(), holder, demand) {
             Step::Stay if matches!(holder, Holder::Nobody | Holder::OtherClient) => {
@@ -84,7 +84,14 @@ impl Contender {
             Step::Acquire => match image.lock() {
                 // Another gateway was quicker.
                 Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => return Ok(ROUND),
-                locked => self.take_over(locked.map_err(cannot(url, "locked")), before_serving)?,
+                locked => {
+                    locked.map_err(cannot(url, "locked"))?;
+                    self.take_over(before_serving)?;
+                    // In breaking its lock, librbd has blocklisted the last owner for an hour only.
+                    if let (Holder::Nobody, Some(LockOwner::Client(address))) = (holder, owner) {
+                        self.membership.store.blocklist(&address)?;
+                    }
+                }
             },
             Step::Release if self.stand_by_if_unused() => {
                 self.release(&image)
@@ -107,40 +114,30 @@ impl Contender {
         let owner = image.lock_owner()?;
         let holder = match &owner {
             None => Holder::Nobody,
-            Some(it) if it.instance == self.membership.store.client.instance() => {
-                Holder::ThisGateway
-            }
-            Some(it) if self.membership.roster().has(it.instance) => Holder::OtherGateway,
-            Some(it) if !it.is_managed || image.watchers()?.contains(&it.instance) => {
-                Holder::OtherClient
-            }
-            Some(_) => Holder::Nobody,
+            Some(LockOwner::Client(at)) if *at == self.membership.address => Holder::ThisGateway,
+            Some(LockOwner::Client(at)) if self.membership.roster().has(at) => Holder::OtherGateway,
+            Some(LockOwner::Client(at)) if !image.watchers()?.contains(at) => Holder::Nobody,
+            Some(_) => Holder::OtherClient,
         };
         Ok((holder, owner))
     }
 
     fn report_stranger(&self, seen: &mut Option<(Instant, bool)>, owner: Option<LockOwner>) {
-        let Some(LockOwner {
-            instance, address, ..
-        }) = owner
-        else {
-            return *seen = None;
+        let stranger = match owner {
+            None => return *seen = None,
+            Some(LockOwner::Client(address)) => format!("the client at {address}, which is no gateway,"),
+            Some(LockOwner::Advisory) => "a user of `rbd lock add`".into(),
         };
         let (since, is_reported) = seen.get_or_insert((Instant::now(), false));
         if since.elapsed() > STRANGER_PATIENCE && !std::mem::replace(is_reported, true) {
             warn!(
-                "{}: hosts must wait, as client.{instance} at {address}, which is no gateway, has locked {}",
+                "{}: hosts must wait, as {stranger} has locked {}",
                 self.name, self.backend.url
             );
         }
     }
 
-    fn take_over(
-        &self,
-        locked: Result<(), CephError>,
-        before_serving: impl FnOnce(),
-    ) -> Result<(), CephError> {
-        locked?;
+    fn take_over(&self, before_serving: impl FnOnce()) -> Result<(), CephError> {
         self.membership.update(|state| state.acquisitions += 1);
         let fetched = self.owners.fetch().inspect_err(|_| self.backend.abandon());
         before_serving();

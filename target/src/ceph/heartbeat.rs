@@ -10,10 +10,10 @@ use farblock_common::helper::{Helper, Job};
 use tracing::{error, warn};
 
 use super::error::{CephError, CephErrorKind, cannot};
-use super::lease::Lease;
+
 use super::membership::Membership;
 use super::roster::{Beat, OpenImages, ROUND, Roster};
-use super::store::{BLOCKLISTED, REVISION, Revision, Store};
+use super::store::{REVISION, Revision, Store};
 use crate::limits;
 
 pub(super) const PREFIX: &str = "live/gateway/";
@@ -38,9 +38,9 @@ pub(super) fn join(store: Store) -> Result<Arc<Membership>, CephError> {
             .map_err(cannot(&store.url, "joined"))?,
         ..Beat::default()
     };
-    let (lease, mut observer) = (Lease::new(), Observer::new(store.clone()));
+    let mut observer = Observer::new(store.clone());
     let slot = take_slot(&mut observer, &beat)?;
-    let membership = Arc::new(Membership::new(store, slot, lease));
+    let membership = Arc::new(Membership::new(store, slot, beat.address.clone()));
     let mut heartbeat = Heartbeat {
         membership: Arc::clone(&membership),
         observer,
@@ -221,10 +221,7 @@ struct Expulsion {
 impl Expulsion {
     fn expel(&self) -> Result<(), CephError> {
         let (store, key) = (&self.store, beat_key(self.slot));
-        store
-            .client
-            .blocklist(&self.beat.address, BLOCKLISTED)
-            .map_err(cannot(&store.url, "closed to it"))?;
+        store.blocklist(&self.beat.address)?;
         // It may have woken up meanwhile, and got one more heartbeat in.
         match store.read_raw(&key)?.get(&key) {
             Some(last) if store.decode::<Beat>(&key, last)?.instance == self.beat.instance => {

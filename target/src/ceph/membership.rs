@@ -13,6 +13,8 @@ pub(super) struct Membership {
     pub(super) store: Store,
     /// No other member has it.
     pub(super) slot: u16,
+    /// The address of its RADOS client.
+    pub(super) address: String,
     pub(super) lease: Arc<Lease>,
     state: Mutex<State>,
     changed: Condvar,
@@ -33,11 +35,11 @@ pub(super) struct State {
 }
 
 impl Membership {
-    pub(super) fn new(store: Store, slot: u16, lease: Lease) -> Self {
+    pub(super) fn new(store: Store, slot: u16, address: String) -> Self {
         Self {
             store,
             slot,
-            lease: Arc::new(lease),
+            address, lease: Arc::new(Lease::new()),
             state: Mutex::default(),
             changed: Condvar::new(),
         }

@@ -23,9 +23,9 @@ const _: () = assert!((SILENT_ROUNDS as u128 - 1) * ROUND.as_millis() > limits::
 pub(super) struct Beat {
     /// Its machine's name, for messages.
     pub(super) machine: String,
-    /// The number of its RADOS client, by which locks and watches name it.
+    /// The number of its RADOS client, which no other ever has.
     pub(super) instance: u64,
-    /// That client's address.
+    /// That client's address, by which locks and watches name it.
     pub(super) address: String,
     pub(super) count: u64,
     /// Rises when its [`OpenImages`] change.
@@ -98,10 +98,9 @@ impl Roster {
         silent
     }
 
-    pub(super) fn has(&self, instance: u64) -> bool {
-        self.members
-            .values()
-            .any(|member| member.beat.instance == instance)
+    /// True if a gateway's RADOS client has this address.
+    pub(super) fn has(&self, address: &str) -> bool {
+        self.members.values().any(|member| member.beat.address == address)
     }
 
     /// Each gateway that has an image open, and the image's hosts there.

@@ -31,7 +31,7 @@ pub(super) const REVISION: &str = "live/revision";
 
 /// How long a client stays blocklisted. With Ceph's default, a gateway that was frozen for more than
 /// an hour could write again.
-pub(super) const BLOCKLISTED: Duration = Duration::from_secs(365 * 24 * 3600);
+const BLOCKLISTED: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Revision {
@@ -60,9 +60,8 @@ impl Store {
             // A write that has timed out could still land.
             ("rados_osd_op_timeout", "0"),
             ("rbd_blocklist_on_break_lock", "true"),
-            (
-                "rbd_blocklist_expire_seconds",
-                &BLOCKLISTED.as_secs().to_string(),
+            // With any other value, librbd 16 fails to break a lock.
+            ("rbd_blocklist_expire_seconds", "0"),
             ),
             // A clone then outlives its snapshot and that snapshot's image.
             ("rbd_default_clone_format", "2"),
@@ -98,6 +97,11 @@ impl Store {
             ErrorKind::PermissionDenied => CephErrorKind::Denied(self.user.clone()).of(url),
             _ => cannot(url, "opened")(cause),
         })
+    }
+
+    /// Makes the cluster refuse all I/O of the client at an address.
+    pub(super) fn blocklist(&self, address: &str) -> Result<(), CephError> {
+        self.client.blocklist(address, BLOCKLISTED).map_err(cannot(&self.url, "closed to it"))
     }
 
     pub(super) fn create_object(&self) -> Result<(), CephError> {

@@ -3,13 +3,16 @@
 use std::io;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use farblock_common::slab::Key;
 
 use super::quiesce::Permit;
 use super::{Namespace, NamespaceState, Throttle};
 use crate::backend::{BackendChannel, BlockCompletion, BlockIo, IoContext};
+
+/// A wait for the throttle that is longer than a disk takes for a command.
+const CRAWL: Duration = Duration::from_millis(10);
 
 pub(crate) struct NamespaceChannel {
     pub(crate) namespace: Arc<Namespace>,
@@ -22,8 +25,10 @@ pub(crate) struct NamespaceChannel {
     permit: Option<Permit>,
     is_paused: bool,
     throttle: Option<Arc<Throttle>>,
-    /// When the first waiting command may start. The throttle has been charged for it.
-    reserved: Option<Instant>,
+    /// When the first waiting command may start, and the bytes that the throttle has been charged for it.
+    reserved: Option<(Instant, u64)>,
+    /// How long the throttle has made the last command wait.
+    delay: Duration,
 }
 
 impl NamespaceChannel {
@@ -35,6 +40,7 @@ impl NamespaceChannel {
             permit,
             throttle: namespace.throttle(),
             reserved: None,
+            delay: Duration::ZERO,
             backend: Arc::clone(&namespace.backend).open_channel(state.geometry.clone(), waker),
             namespace,
             state,
@@ -85,11 +91,18 @@ impl NamespaceChannel {
     /// start now, returns when it can, and must be called for the same command again.
     pub(crate) fn throttle(&mut self, bytes: u64, now: Instant) -> Option<Instant> {
         let throttle = self.throttle.as_ref()?;
-        let start = self
-            .reserved
-            .unwrap_or_else(|| throttle.reserve(bytes, now));
-        self.reserved = Some(start).filter(|&start| start > now);
-        self.reserved
+        let (start, _) = *self.reserved.get_or_insert_with(|| {
+            let start = throttle.reserve(bytes, now);
+            self.delay = start - now;
+            (start, bytes)
+        });
+        self.reserved.take_if(|_| start <= now);
+        self.reserved.map(|_| start)
+    }
+
+    /// True while the rate limits let this queue do so little that one buffer at a time is enough.
+    pub(crate) fn is_crawling(&self) -> bool {
+        self.is_throttled() && self.delay >= CRAWL
     }
 
     pub(crate) fn submit(&mut self, cx: &mut IoContext<'_>, tag: Key, io: BlockIo) {
@@ -132,6 +145,14 @@ impl NamespaceChannel {
     /// True if no operation of this channel can change the storage any more.
     pub(crate) fn is_drained(&self) -> bool {
         self.inflight == 0
+    }
+}
+
+impl Drop for NamespaceChannel {
+    fn drop(&mut self) {
+        if let Some((throttle, (_, bytes))) = self.throttle.as_ref().zip(self.reserved) {
+            throttle.refund(bytes);
+        }
     }
 }
 

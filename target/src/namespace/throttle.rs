@@ -50,6 +50,13 @@ impl Throttle {
         ];
         now + delays[0].max(delays[1]).saturating_sub(BURST)
     }
+
+    /// Takes back the charge for a command that will never start. A host that times out would otherwise
+    /// come back to wait behind its own reservations, for longer each time.
+    pub(super) fn refund(&self, bytes: u64) {
+        self.commands.refund(1, self.limits.max_iops);
+        self.bytes.refund(bytes, self.limits.max_bandwidth);
+    }
 }
 
 impl Schedule {
@@ -62,6 +69,11 @@ impl Schedule {
         let advance = |time: u64| Some(time.max(now).saturating_add(cost));
         let (Ok(before) | Err(before)) = self.0.fetch_update(Relaxed, Relaxed, advance);
         Duration::from_nanos(before.saturating_sub(now))
+    }
+
+    fn refund(&self, amount: u64, rate: Option<NonZeroU64>) {
+        let cost = rate.map_or(0, |rate| amount * NANOS_PER_SECOND / rate);
+        let _ = self.0.fetch_update(Relaxed, Relaxed, |time| time.checked_sub(cost));
     }
 }
 

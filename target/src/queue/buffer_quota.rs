@@ -17,6 +17,8 @@ pub(super) enum BufferUse {
     Inline,
     /// For a fetch that gives the host access to the buffer's whole region.
     Exposed,
+    /// For a fetch whose data may be behind in-capsule data that a rate limit holds up.
+    Throttled,
 }
 
 #[derive(Default)]
@@ -51,7 +53,7 @@ impl BufferQuota {
         };
         let is_small = total <= max_transfer;
         let is_fair = is_small || total <= pool.free();
-        let buffer = if usage == BufferUse::Exposed {
+        let buffer = if matches!(usage, BufferUse::Exposed | BufferUse::Throttled) {
             take_from(&mut self.reserve)?
         } else {
             (is_fair.then(|| pool.take(len)).flatten())

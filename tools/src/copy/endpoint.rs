@@ -1,5 +1,6 @@
 //! One end of a copy, as the pipeline uses it.
 
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::mpsc::Sender;
 
@@ -27,8 +28,12 @@ pub trait Endpoint {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Identity {
-    Volume(Uuid),
-    File { device: u64, inode: u64 },
+    /// A copy of a pool has the UUIDs of the original, so the target's address counts too.
+    Volume(Uuid, SocketAddr),
+    File {
+        device: u64,
+        inode: u64,
+    },
     Device(u64),
 }
 

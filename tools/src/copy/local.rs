@@ -136,7 +136,7 @@ fn open(path: &Path, access: OFlags) -> Outcome<File> {
     let failed = |error| io_failure("open", &name, &error);
     let in_use = || {
         let message = format!(
-            "{name} is in use; unmount it, or if it is served, copy by its URL or from a snapshot"
+            "{name} is in use; unmount it, or if it is served, take a snapshot and copy that by its URL"
         );
         Failure::new(message).with_kind(ErrorKind::VolumeInUse)
     };

@@ -73,9 +73,12 @@ impl Location {
                     || text.starts_with("tcp:")
                     || text.starts_with("rdma:") =>
             {
-                text.parse().map(Self::Url)
+                text.parse()
+                    .map(Self::Url)
+                    .map_err(|error: UrlError| error.to_string())
             }
-            _ => Ok::<_, UrlError>(Self::Path(word.into())),
+            Some("-") => Err("a pipe cannot be copied to or from; name a file".into()),
+            _ => Ok(Self::Path(word.into())),
         })
     }
 }

@@ -104,7 +104,10 @@ impl Endpoint for Remote {
     }
 
     fn identity(&self) -> Option<Identity> {
-        self.status.namespaces[0].uuid.map(Identity::Volume)
+        Some(Identity::Volume(
+            self.status.namespaces[0].uuid?,
+            self.status.address,
+        ))
     }
 
     fn buffers(&self) -> Option<&Buffers> {

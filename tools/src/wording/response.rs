@@ -170,6 +170,9 @@ fn taken(taken: &Taken) -> String {
             "Took {name}. The volume paused for {}.",
             format_duration(pause)
         ),
+        None if taken.changed && farblock_target::is_rbd(&taken.snapshot.path) => {
+            format!("Took {name}.")
+        }
         None if taken.changed => format!("Took {name}, as a copy."),
         None => format!(
             "{name} exists, from {}, and is left as it is.",

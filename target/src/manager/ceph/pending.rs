@@ -170,7 +170,7 @@ impl CephPool {
         let deadline = Instant::now() + CLOSING;
         while let Some(client) = image.watchers().map_err(cannot(url, "examined"))?.pop() {
             if Instant::now() > deadline {
-                return Err(CephErrorKind::Open(format!("client.{client}"))
+                return Err(CephErrorKind::Open(format!("the client at {client}"))
                     .of(url)
                     .into());
             }
