@@ -1,5 +1,6 @@
 //! Which failed commands are retried, and when.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use farblock_common::wire::Status;
@@ -58,8 +59,8 @@ pub(super) fn classify(status: Status, op: JobOp, limits: &mut CommandLimits) ->
 pub(super) struct RetryPolicy {
     loss_timeout: Option<Duration>,
     has_several_paths: bool,
-    /// When the target first reported an outage, if no job has succeeded since.
-    outage_since: Option<Instant>,
+    /// By namespace, when the target first reported an outage, if no job has succeeded there since.
+    outages: BTreeMap<usize, Instant>,
 }
 
 impl RetryPolicy {
@@ -67,16 +68,18 @@ impl RetryPolicy {
         Self {
             loss_timeout: options.loss_timeout,
             has_several_paths: !options.paths.is_empty(),
-            outage_since: None,
+            outages: BTreeMap::new(),
         }
     }
 
-    pub fn is_in_outage(&self) -> bool {
-        self.outage_since.is_some()
+    pub fn is_in_outage(&self, namespace: usize) -> bool {
+        self.outages.contains_key(&namespace)
     }
 
-    pub fn job_succeeded(&mut self) {
-        self.outage_since = None;
+    pub fn job_succeeded(&mut self, job: &Job) {
+        if !self.outages.is_empty() {
+            self.outages.remove(&job.namespace);
+        }
     }
 
     /// The delay before a job starts again, or `None` if it must fail. A checksum error is retried
@@ -88,7 +91,7 @@ impl RetryPolicy {
                 Some(Duration::ZERO)
             }
             Failure::Outage(_) => {
-                let since = *self.outage_since.get_or_insert(now);
+                let since = *self.outages.entry(job.namespace).or_insert(now);
                 let waited = now - *job.first_interrupted.get_or_insert(since);
                 let delay = (waited / 4).clamp(INITIAL_RETRY_DELAY, MAX_OUTAGE_DELAY);
                 self.loss_timeout

@@ -263,14 +263,14 @@ impl Scheduler {
             return;
         }
         let Some(failure) = job.failure else {
-            self.retry_policy.job_succeeded();
+            self.retry_policy.job_succeeded(job);
             return self
                 .jobs
                 .remove(key, self.record_success(&self.jobs.jobs[key]));
         };
-        let was_in_outage = self.retry_policy.is_in_outage();
+        let was_in_outage = self.retry_policy.is_in_outage(job.namespace);
         let delay = self.retry_policy.delay(job, failure, now);
-        if self.retry_policy.is_in_outage() && !was_in_outage {
+        if self.retry_policy.is_in_outage(job.namespace) && !was_in_outage {
             warn!("{}; I/O waits as for a lost target", failure.error());
             self.volume.monitor().lock().last_error = Some(failure.error().to_string());
         }
