@@ -2,11 +2,12 @@
 
 use std::os::unix::fs::FileExt;
 
+use farblock_common::wire::extensions::{Extensions, Offer};
 use farblock_tests::Transport::Tcp;
 use farblock_tests::faults::order::{assert_first_block_is, blocked_write};
 use farblock_tests::faults::{SHORT_KATO, assert_fails, load, wait_until_no_connections};
 use farblock_tests::scenarios::refusals::mount_is_refused;
-use farblock_tests::{Mount, Proxy, Sandbox, Target, wait_until};
+use farblock_tests::{Mount, Proxy, Sandbox, Target, noise, wait_until};
 use rustix::io::Errno;
 
 const BOTH_UP: [&str; 2] = ["connected"; 2];
@@ -101,10 +102,8 @@ fn a_write_that_a_lost_path_delivers_late_does_not_land() {
     rig.proxies[0].cut_hosts();
     old.wait().succeeded();
     assert_eq!(rig.controllers(), 1);
-    rig.mount.with_file(|file| {
-        file.write_all_at(&farblock_tests::noise(2, 4096), 0)
-            .unwrap()
-    });
+    rig.mount
+        .with_file(|file| file.write_all_at(&noise(2, 4096), 0).unwrap());
     rig.proxies[0].release();
     rig.mount.wait_for_paths(&BOTH_UP);
     rig.mount.unmount();
@@ -196,8 +195,6 @@ fn bench_and_copy_work_while_the_first_path_is_down() {
 /// To the first release's target each path is a session of its own.
 #[test]
 fn paths_do_not_fence_each_other_at_a_target_without_the_extension() {
-    use farblock_common::wire::extensions::{Extensions, Offer};
-
     let sandbox = Sandbox::new();
     let target = sandbox.serve(Tcp, "disk.img --size 4M");
     let proxy = Proxy::start(&target.url());

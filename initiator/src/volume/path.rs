@@ -310,7 +310,6 @@ impl PathState {
             return;
         };
         status.address = Some(Url::new(controller.transport, controller.transport_id.peer));
-        status.nqn.clone_from(&controller.transport_id.subsystem);
         status.device.clone_from(&controller.device);
         status.other_writer = self.has_other_writer;
         let channels = u16::try_from(self.queues.len()).expect("given as a u16");

@@ -28,7 +28,7 @@ pub(super) fn path_urls(first: &Url, others: &[Url]) -> Result<Vec<Url>, Connect
 
 /// A subsystem and its namespaces, as one path has found them.
 pub(super) struct Identity {
-    subsystem: Nqn,
+    pub subsystem: Nqn,
     namespaces: Vec<NamespaceInfo>,
 }
 

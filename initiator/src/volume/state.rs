@@ -132,6 +132,9 @@ impl VolumeState {
     /// ANA state, and keeps that of the last such path during an outage.
     pub(super) fn report(&self, status: &mut Status) {
         (status.state, status.namespaces) = (self.state(), self.namespaces.public());
+        if let Some(identity) = &self.identity {
+            status.nqn.clone_from(&identity.subsystem);
+        }
         for (path, shown) in self.paths.iter().zip(&mut status.paths) {
             path.report(shown);
         }

@@ -6,7 +6,7 @@ use farblock_initiator::AnaState::{self, Change, Inaccessible, NonOptimized, Opt
 use farblock_initiator::State::{Connected, Failed, Reconnecting, Standby};
 use farblock_initiator::{Error, Request, Session, State};
 
-use crate::fake::{Fake, GENERATION, Profile, Received};
+use crate::fake::{Fake, GENERATION, NQN, Profile, Received};
 use crate::paths::{options_with, run_until_paths_are, spread_of, stall_a_write, take_down};
 use crate::{next, read, run, run_until, write};
 
@@ -97,7 +97,8 @@ fn a_claim_that_fails_with_an_ana_status_is_sent_again() {
 fn without_a_usable_path_io_waits_until_the_loss_timeout() {
     let fakes = gateways([Inaccessible; 2]);
     let mut session = connect(&fakes, [Standby; 2]);
-    assert_eq!(session.state(), Reconnecting);
+    let status = session.monitor().status();
+    assert_eq!((status.state, status.nqn.as_str()), (Reconnecting, NQN));
     session.submit(1, read(&session, 0, 4096));
     session.poll();
     fakes[1].lock().announce(Optimized);
