@@ -75,15 +75,13 @@ impl Fencer {
             // Until the queues have drained, a channel may still be sending, which moves the time.
             let (is_drained, skip) = (state.path(path).is_drained(), state.skip_path_fence);
             drop(state);
-            let (lost, has_expired) = (
-                unfenced.association,
-                unfenced.until <= controller.client().now(),
-            );
+            let lost = unfenced.association;
+            let has_expired = is_drained && unfenced.until <= controller.client().now();
             if can_fence && unfenced.has_label && !skip {
                 let command = AdminCommand::FencePath(volume.label(lost).attempt);
                 self.outstanding = Some((lost, controller.submit(command)));
                 return;
-            } else if is_drained && has_expired || skip {
+            } else if has_expired || skip {
                 debug!(parent: &controller.span, ?lost, "the lost controller has timed out");
                 volume.update(|state| state.path(path).set_fenced(lost.generation));
             } else if is_drained {

@@ -167,7 +167,8 @@ impl Controller {
             None => return self.shut_down(),
             // The error is the caller's to report, if the other paths fail too.
             Some(State::Connecting) => {}
-            // A displaced session has no active path. If it is displaced, it soon loses that too.
+            // While another path is active, this one may lead to a copy. A session that is displaced
+            // soon loses that path too.
             Some(state)
                 if error.kind() == ConnectErrorKind::Displaced && state != State::Connected =>
             {
