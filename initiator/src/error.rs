@@ -181,10 +181,17 @@ impl ConnectError {
             .because("connection refused; check that a target listens on that address and port")
     }
 
+    pub(crate) fn only_standbys() -> Self {
+        ConnectErrorKind::Busy.because(
+            "every path that answers leads to a standby, so the volume may be in use through another gateway; \
+             add a --path to that one, or see the gateways' logs",
+        )
+    }
+
     /// Another host is the volume's writer.
     pub(crate) fn in_use() -> Self {
         ConnectErrorKind::Busy.because(
-            "the volume is in use by another host; unmount it there, or mount it read-only here \
+            "the volume is in use by another host; unmount it there, or only read it here, with --read-only \
              (a --shared volume is only for software that is made to share a disk)",
         )
     }

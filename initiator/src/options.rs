@@ -86,6 +86,9 @@ pub struct Options {
     /// Whether that pool is in shared memory, as FUSE over io_uring needs.
     #[doc(hidden)]
     pub mappable_buffers: bool,
+    /// Whether the session overwrites the whole volume, so that no mount which is away may resume.
+    #[doc(hidden)]
+    pub replaces_contents: bool,
 }
 
 impl Default for Options {
@@ -112,6 +115,7 @@ impl Default for Options {
             uuid: None,
             session_id: None,
             session_alias: None,
+            replaces_contents: false,
             buffer_memory: 16 << 20,
             mappable_buffers: false,
         }

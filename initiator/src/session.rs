@@ -44,21 +44,38 @@ pub struct Session {
     channel: Channel,
 }
 
+/// How long a start waits for a standby to take over. That outlasts a gateway's failure, and the time
+/// for which its successor keeps the volume for the last owner.
+const TAKEOVER: Duration = Duration::from_secs(20);
+
 impl Session {
     /// Connects to the volume that the URL names, or to the target's only one.
     pub fn connect(url: &Url, options: &Options) -> Result<Self, ConnectError> {
         system::retry_while_unreachable(options, || {
             let id = options.session_id.unwrap_or_else(system::random_session_id);
             let volume = Volume::new(url, options, id, 1)?;
-            Self::start(Reactor::new()?, &volume)?.wait_until_connected(&volume)
+            Self::start(Reactor::new()?, &volume)?.wait_until_connected(&volume, options)
         })
     }
 
-    pub(crate) fn wait_until_connected(mut self, volume: &Volume) -> Result<Self, ConnectError> {
+    pub(crate) fn wait_until_connected(
+        mut self,
+        volume: &Volume,
+        options: &Options,
+    ) -> Result<Self, ConnectError> {
         while self.state() == State::Connecting {
             self.wait(None);
         }
-        volume.connect_error().map_or(Ok(self), Err)
+        volume.connect_error().map_or(Ok(()), Err)?;
+        // Only standbys have answered. A farblock gateway takes the volume over, unless it has hosts elsewhere.
+        let deadline = Instant::now() + TAKEOVER.min(options.loss_timeout.unwrap_or(TAKEOVER));
+        while !volume.lock().has_been_connected {
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
+                return Err(ConnectError::only_standbys());
+            };
+            self.wait(Some(left));
+        }
+        Ok(self)
     }
 
     /// A session that connects as it is polled.

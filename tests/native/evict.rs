@@ -57,6 +57,35 @@ fn an_eviction_outlasts_reloads_and_restarts_and_keeps_the_secret() {
 }
 
 #[test]
+fn letting_a_host_in_again_keeps_no_other_out() {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(Tcp, "disk.img --size 1M --shared");
+    let other = sandbox.mount(&target.url(), &format!("--hostnqn {READER}"));
+    sandbox.sh(&format!(
+        "farblock volume evict disk {WRITER}; farblock volume set disk --allow-host {WRITER}"
+    ));
+    sandbox
+        .mount(&target.url(), &format!("--hostnqn {WRITER}"))
+        .unmount();
+    sandbox.sh(&format!("head -c 1 {}", other.file()));
+    assert_eq!(other.counters().get("reconnects"), 0);
+}
+
+#[test]
+fn a_host_is_disconnected_before_the_pools_disk_is_needed() {
+    let sandbox = Sandbox::new();
+    let _store = sandbox.ext4("store", "16M");
+    let target = sandbox.serve(Tcp, "--pool store/pool");
+    sandbox.sh("farblock volume create disk --size 1M");
+    let _mount = sandbox.mount(&target.url_of("disk"), &format!("--hostnqn {WRITER}"));
+    let frozen = sandbox.freeze_file_system("store");
+    let mut eviction = sandbox.spawn(&format!("farblock volume evict disk {WRITER}"));
+    wait_for_refusal(&target);
+    drop(frozen);
+    eviction.wait().succeeded();
+}
+
+#[test]
 fn the_command_waits_for_a_write_that_the_disk_still_has() {
     let sandbox = Sandbox::new();
     let _store = sandbox.ext4("store", "16M");

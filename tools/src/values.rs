@@ -262,7 +262,13 @@ pub fn iops(text: &str) -> Result<u64, String> {
 /// A limit on bytes a second, or 0 for none.
 pub fn bandwidth(text: &str) -> Result<u64, String> {
     let size = parse_size(limit(text).trim_end_matches("/s"));
-    size.map_err(|_| "give the bytes a second as a size such as 100M, or `none`".into())
+    match size {
+        // One command may have 1 MiB, and a host waits 30 s for it.
+        Ok(1..0x1_0000) => Err("hosts would time out under less than 64K a second".into()),
+        size => {
+            size.map_err(|_| "give the bytes a second as a size such as 100M, or `none`".into())
+        }
+    }
 }
 
 pub fn tos(text: &str) -> Result<u8, String> {

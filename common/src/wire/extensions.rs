@@ -36,6 +36,9 @@ flags! {
         const ALLOCATION = 1 << 10;
         /// A [`PathLabel`] in Fence, and the Fence Path command.
         const MULTIPATH = 1 << 11;
+        /// The controller is to replace the volume's contents, so its first Claim also displaces the
+        /// sessions of its own host that are away.
+        const REPLACES = 1 << 12;
     }
 
     /// What a farblock target says of a volume in Identify Namespace.

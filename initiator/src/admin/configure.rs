@@ -92,6 +92,7 @@ pub(crate) async fn negotiate_extensions(
         | Extensions::MULTIPATH;
     wanted.set(Extensions::READ_ONLY, read_only);
     wanted.set(Extensions::OWNERSHIP, !read_only);
+    wanted.set(Extensions::REPLACES, options.replaces_contents);
     if let Some(device) = device {
         wanted.insert(Extensions::BUNDLES);
         wanted.set(Extensions::IMMEDIATE, device.immediate);

@@ -41,7 +41,7 @@ impl ThreadedSession {
             let others = (1..threads).map(|index| IoThread::start(index, &volume));
             let others = others.collect::<Result<_, _>>()?;
             Ok(Self {
-                first: first.wait_until_connected(&volume)?,
+                first: first.wait_until_connected(&volume, &options)?,
                 others,
             })
         })

@@ -21,6 +21,8 @@ pub(crate) struct VolumeState {
     pub(super) revision: u64,
     /// What the first path to answer has found.
     pub(super) identity: Option<Identity>,
+    /// True once some path has been active.
+    pub has_been_connected: bool,
     /// Why the first connection failed. The volume then closes.
     pub connect_error: Option<ConnectError>,
     /// True only in the simulator's test that a missing Fence is detected.
@@ -40,6 +42,7 @@ impl VolumeState {
             generation: None,
             revision: 0,
             identity: None,
+            has_been_connected: false,
             connect_error: None,
             skip_fence: false,
             skip_path_fence: false,
@@ -74,6 +77,7 @@ impl VolumeState {
     pub fn set_path_state(&mut self, path: PathId, state: State, now: Instant) {
         self.paths[path.0].set_state(state);
         let is_connected = self.paths.iter().any(|it| it.state() == State::Connected);
+        self.has_been_connected |= is_connected;
         match self.state {
             State::Displaced => {}
             _ if state == State::Displaced => (self.state, self.outage_since) = (state, None),

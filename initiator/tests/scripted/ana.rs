@@ -94,21 +94,36 @@ fn a_claim_that_fails_with_an_ana_status_is_sent_again() {
 }
 
 #[test]
-fn without_a_usable_path_io_waits_until_the_loss_timeout() {
-    let fakes = gateways([Inaccessible; 2]);
-    let mut session = connect(&fakes, [Standby; 2]);
-    let status = session.monitor().status();
-    assert_eq!((status.state, status.nqn.as_str()), (Reconnecting, NQN));
-    session.submit(1, read(&session, 0, 4096));
-    session.poll();
-    fakes[1].lock().announce(Optimized);
-    assert_eq!(next(&mut session).result, Ok(0));
-    assert_eq!(fakes.each_ref().map(|fake| fake.lock().commands), [0, 1]);
-
+fn a_start_waits_for_a_standby_to_take_over() {
     let fakes = gateways([Inaccessible; 2]);
     let mut options = options_with(&fakes[1]);
     options.loss_timeout = Some(Duration::from_millis(50));
+    let error = Session::connect(&fakes[0].url(), &options).err().unwrap();
+    assert!(error.to_string().contains("standby"), "{error}");
+
+    fakes[1].lock().received.clear();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while fakes[1].lock().received.is_empty() {
+                std::thread::yield_now();
+            }
+            fakes[1].lock().announce(Optimized);
+        });
+        let session = Session::connect(&fakes[0].url(), &options_with(&fakes[1])).unwrap();
+        assert_eq!(session.monitor().status().nqn.as_str(), NQN);
+    });
+}
+
+#[test]
+fn without_a_usable_path_io_waits_until_the_loss_timeout() {
+    let fakes = gateways([Optimized, Inaccessible]);
+    let mut options = options_with(&fakes[1]);
+    options.loss_timeout = Some(Duration::from_millis(50));
     let mut session = Session::connect(&fakes[0].url(), &options).unwrap();
+    fakes[0].lock().announce(Inaccessible);
+    while session.state() == State::Connected {
+        session.wait(None);
+    }
     let request = read(&session, 0, 4096);
     assert_eq!(run(&mut session, request), Err(Error::Disconnected));
     assert_eq!(session.state(), Failed);

@@ -125,7 +125,9 @@ impl Contender {
     fn report_stranger(&self, seen: &mut Option<(Instant, bool)>, owner: Option<LockOwner>) {
         let stranger = match owner {
             None => return *seen = None,
-            Some(LockOwner::Client(address)) => format!("the client at {address}, which is no gateway,"),
+            Some(LockOwner::Client(address)) => {
+                format!("the client at {address}, which is no gateway,")
+            }
             Some(LockOwner::Advisory) => "a user of `rbd lock add`".into(),
         };
         let (since, is_reported) = seen.get_or_insert((Instant::now(), false));

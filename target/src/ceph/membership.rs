@@ -39,7 +39,8 @@ impl Membership {
         Self {
             store,
             slot,
-            address, lease: Arc::new(Lease::new()),
+            address,
+            lease: Arc::new(Lease::new()),
             state: Mutex::default(),
             changed: Condvar::new(),
         }

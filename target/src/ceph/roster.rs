@@ -100,7 +100,9 @@ impl Roster {
 
     /// True if a gateway's RADOS client has this address.
     pub(super) fn has(&self, address: &str) -> bool {
-        self.members.values().any(|member| member.beat.address == address)
+        self.members
+            .values()
+            .any(|member| member.beat.address == address)
     }
 
     /// Each gateway that has an image open, and the image's hosts there.

@@ -62,7 +62,6 @@ impl Store {
             ("rbd_blocklist_on_break_lock", "true"),
             // With any other value, librbd 16 fails to break a lock.
             ("rbd_blocklist_expire_seconds", "0"),
-            ),
             // A clone then outlives its snapshot and that snapshot's image.
             ("rbd_default_clone_format", "2"),
             ("rbd_move_parent_to_trash_on_remove", "true"),
@@ -101,7 +100,9 @@ impl Store {
 
     /// Makes the cluster refuse all I/O of the client at an address.
     pub(super) fn blocklist(&self, address: &str) -> Result<(), CephError> {
-        self.client.blocklist(address, BLOCKLISTED).map_err(cannot(&self.url, "closed to it"))
+        self.client
+            .blocklist(address, BLOCKLISTED)
+            .map_err(cannot(&self.url, "closed to it"))
     }
 
     pub(super) fn create_object(&self) -> Result<(), CephError> {

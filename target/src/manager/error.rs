@@ -64,7 +64,9 @@ pub enum Error {
          give it another"
     )]
     SameShortName { first: String, second: String },
-    #[error("the volume {0} is being added, changed or removed; try again when its storage has answered")]
+    #[error(
+        "the volume {0} is being added, changed or removed; try again when its storage has answered"
+    )]
     Changing(String),
     #[error("the volume {0} is still waiting for its image; the log says why")]
     NoImage(String),

@@ -73,7 +73,9 @@ impl Schedule {
 
     fn refund(&self, amount: u64, rate: Option<NonZeroU64>) {
         let cost = rate.map_or(0, |rate| amount * NANOS_PER_SECOND / rate);
-        let _ = self.0.fetch_update(Relaxed, Relaxed, |time| time.checked_sub(cost));
+        let _ = self
+            .0
+            .fetch_update(Relaxed, Relaxed, |time| time.checked_sub(cost));
     }
 }
 

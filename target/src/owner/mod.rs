@@ -85,6 +85,11 @@ impl OwnerRecord {
         self.in_use = true;
     }
 
+    /// Starts a generation that no host has, which displaces every session so far.
+    pub(crate) fn displace_all(&mut self) {
+        (self.generation, self.owner) = (self.generation.saturating_add(1), None);
+    }
+
     /// Records that `host` writes the volume while it is shared, which displaces nobody.
     pub(crate) fn share(&mut self, host: &Nqn) {
         if !self.is_owner(host) {

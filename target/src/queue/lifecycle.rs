@@ -161,7 +161,14 @@ impl Lifecycle<'_> {
         let usage = match (&request.data, request.sqe.direction()) {
             (Data::Inline(_), _) => BufferUse::Inline,
             (_, Direction::ToController) if caps.fetch_exposes => BufferUse::Exposed,
-            (_, Direction::ToController) if self.namespace.as_ref().is_some_and(NamespaceChannel::is_crawling) => BufferUse::Throttled,
+            (_, Direction::ToController)
+                if self
+                    .namespace
+                    .as_ref()
+                    .is_some_and(NamespaceChannel::is_crawling) =>
+            {
+                BufferUse::Throttled
+            }
             _ => BufferUse::Normal,
         };
         if let Command::Io {

@@ -210,6 +210,14 @@ impl Registry {
                 other.identity.peer
             );
         }
+        // With a writer, this is another path of its session, or its host will withdraw.
+        let replaces = controller.extensions.contains(Extensions::REPLACES)
+            && resume.is_none()
+            && self
+                .controllers
+                .writers(&identity.subsystem)
+                .next()
+                .is_none();
         let entry = self.subsystems.get_mut(&identity.subsystem);
         let entry = entry.expect("the check has found it");
         let is_shared = entry.subsystem.is_shared();
@@ -217,6 +225,9 @@ impl Registry {
         entry.update_record(|record| {
             if is_shared {
                 return record.share(&identity.host);
+            }
+            if replaces {
+                record.displace_all();
             }
             record.take(&identity.host);
             session.inspect(|&session| record.remember(&identity.host, session));

@@ -7,6 +7,40 @@ use farblock_tests::{Sandbox, wait_until};
 use super::{column, snapshots, volumes};
 
 #[test]
+fn a_misspelt_key_drops_no_secret_and_no_limit() {
+    let sandbox = Sandbox::new();
+    let mut target = sandbox.serve(Tcp, "--pool pool");
+    let keys = [
+        "secret",
+        "controller_secret",
+        "max_iops",
+        "max_bandwidth",
+        "image",
+    ];
+    sandbox.sh(&format!(
+        r#"for key in {}; do farblock volume create $key --size 1M --allow-host nqn.2026-12.com.example:a
+           sed -i "s/\"$key\":/\"x$key\":/" pool/$key/volume.json; done"#,
+        keys.join(" ")
+    ));
+    target.restart();
+    assert_eq!(column(&volumes(&sandbox), "trouble"), ["damaged"; 5]);
+}
+
+#[test]
+fn no_file_of_the_pool_is_served_a_second_time() {
+    let sandbox = Sandbox::new();
+    let _target = sandbox.serve(Tcp, "--pool pool");
+    sandbox.sh("farblock volume create db --size 1M; farblock snapshot create db@a");
+    for keep in ["", "--keep"] {
+        sandbox
+            .try_sh(&format!(
+                "farblock volume add {keep} a=pool/db/snapshots/a/image.raw"
+            ))
+            .refused(&["belongs to a volume of the pool"]);
+    }
+}
+
+#[test]
 fn every_other_volume_is_served() {
     let sandbox = Sandbox::new();
     let mut target = sandbox.serve(Tcp, "--pool pool");

@@ -124,6 +124,24 @@ fn no_mount_that_was_away_resumes_after_a_rollback() {
 }
 
 #[test]
+fn no_mount_that_was_away_resumes_after_a_restore() {
+    for restore in [
+        "farblock copy backup URL --destroy-data",
+        "mv backup pool/db/image.raw; farblock reload",
+    ] {
+        let sandbox = Sandbox::new();
+        let target = sandbox.serve(Tcp, "--pool pool");
+        sandbox.sh("farblock volume create db --size 1M; truncate -s 1M backup");
+        let away = sandbox.mount(&target.url_of("db"), SHORT_KATO);
+        away.freeze();
+        wait_until_no_connections(&target);
+        sandbox.sh(&restore.replace("URL", &target.url_of("db")));
+        away.thaw();
+        away.wait_for_state("displaced");
+    }
+}
+
+#[test]
 fn without_reflinks_only_a_volume_without_hosts_is_copied_and_sparsely() {
     let sandbox = Sandbox::new();
     let (_store, target) = serve_pool(&sandbox, Tcp, "ext4");

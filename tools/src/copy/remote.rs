@@ -42,7 +42,9 @@ impl Remote {
         options: &Options,
         reports: &Reports,
     ) -> Outcome<Self> {
-        let remote = Self::connect(url.clone(), options.clone(), reports.clone())?;
+        let mut options = options.clone();
+        options.replaces_contents = true;
+        let remote = Self::connect(url.clone(), options, reports.clone())?;
         check_distinct(source, remote.identity())?;
         if remote.status.namespaces[0].read_only {
             let message = format!("{url} is read-only for this host");

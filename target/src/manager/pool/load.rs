@@ -12,7 +12,7 @@ use crate::limits;
 use crate::manager::ceph::CephPool;
 use crate::manager::error::Error;
 use crate::manager::volume::{Origin, Volume};
-use crate::manager::{Change, Manager, parallel, validate};
+use crate::manager::{Change, Manager, parallel, validate, watch};
 use crate::name::Name;
 use crate::pool::Pool;
 use crate::spec::{ImageSpec, VolumeSpec};
@@ -56,13 +56,14 @@ impl Manager {
 
     /// Takes in what has changed in the pool behind the target's back: a volume that was brought in,
     /// a record that was repaired, or an image that was replaced.
-    pub fn reload_pool(&self) -> Result<Vec<Change>, Error> {
+    pub fn reload_pool(self: &Arc<Self>) -> Result<Vec<Change>, Error> {
         if let Some(url) = &self.ceph_pool {
             self.on_ceph(url, CephPool::catch_up)?;
         }
         let Some(pool) = &self.pool else {
             return Ok(Vec::new());
         };
+        watch::look_at_all(self);
         let (recorded, mut changes) = (pool.volumes()?, Vec::new());
         let is_stale =
             |it: &&Volume| it.origin == Origin::Pool && (it.damage.is_some() || it.is_replaced());

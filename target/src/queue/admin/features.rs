@@ -101,6 +101,7 @@ pub(super) fn offered_extensions(state: &QueueState, caps: &TransportCaps) -> Ex
         | Extensions::OWNERSHIP
         | Extensions::READ_ONLY
         | Extensions::ALLOCATION
-        | Extensions::MULTIPATH;
+        | Extensions::MULTIPATH
+        | Extensions::REPLACES;
     caps.extensions & useful | everywhere
 }
