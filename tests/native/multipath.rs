@@ -187,6 +187,9 @@ fn bench_and_copy_work_while_the_first_path_is_down() {
     let writes = "--rw randwrite --destroy-data --runtime 100ms --json";
     let report = sandbox.json(&format!("farblock bench {url} {path} {writes}"));
     assert_eq!(report["ios"].as_u64().map(|ios| ios > 0), Some(true));
+    sandbox
+        .try_sh(&format!("farblock copy {url} {url} {path} --destroy-data"))
+        .refused(&["--path"]);
     sandbox.sh(&format!(
         "farblock copy {url} copy.img {path}; cmp disk.img copy.img"
     ));

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -13,8 +13,8 @@ use rustix::fs::OFlags;
 
 use crate::{assert_same, noise, wait_until, within};
 
-const WRITERS: u64 = 4;
-const BLOCKS_EACH: u64 = 8;
+const WRITERS: usize = 4;
+const BLOCKS_EACH: usize = 8;
 const BLOCK: usize = 16 << 10;
 
 /// Threads that each read one of their blocks, compare it with their last write, and write it anew.
@@ -26,7 +26,7 @@ pub struct Ledger {
 
 #[derive(Default)]
 struct Shared {
-    rounds: [AtomicU64; WRITERS as usize],
+    rounds: [AtomicUsize; WRITERS],
     must_stop: AtomicBool,
 }
 
@@ -89,23 +89,23 @@ impl Drop for Ledger {
     }
 }
 
-fn write(file: &File, writer: u64, shared: &Shared) -> Vec<u8> {
+fn write(file: &File, writer: usize, shared: &Shared) -> Vec<u8> {
     let (mut blocks, mut buffer) = (
-        vec![vec![0; BLOCK]; BLOCKS_EACH as usize],
+        vec![vec![0; BLOCK]; BLOCKS_EACH],
         Box::new(Aligned([0; BLOCK])),
     );
     while !shared.must_stop.load(Relaxed) {
-        let round = shared.rounds[writer as usize].fetch_add(1, Relaxed);
+        let round = shared.rounds[writer].fetch_add(1, Relaxed);
         let (offset, block) = (
-            (writer * BLOCKS_EACH + round % BLOCKS_EACH) * BLOCK as u64,
-            &mut blocks[(round % BLOCKS_EACH) as usize],
+            ((writer * BLOCKS_EACH + round % BLOCKS_EACH) * BLOCK) as u64,
+            &mut blocks[round % BLOCKS_EACH],
         );
         file.read_exact_at(&mut buffer.0, offset).unwrap();
         assert_same(&buffer.0, block);
-        *block = noise(round * WRITERS + writer, BLOCK as u64);
+        *block = noise((round * WRITERS + writer) as u64, BLOCK as u64);
         buffer.0.copy_from_slice(block);
         file.write_all_at(&buffer.0, offset).unwrap();
-        if round % 5 == 0 {
+        if round.is_multiple_of(5) {
             file.sync_data().unwrap();
         }
         // Leaves the processors to other tests.

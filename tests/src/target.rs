@@ -92,7 +92,9 @@ impl Target {
     /// The first announced URL that contains `part`, such as `/second` or `rdma://`.
     #[track_caller]
     pub fn url_with(&self, part: &str) -> String {
-        self.announced(|word| word.contains("://") && word.contains(part))
+        self.announced(|word| {
+            word.contains("://") && !word.starts_with("rbd:") && word.contains(part)
+        })
     }
 
     /// The NQN of the first volume.

@@ -41,7 +41,7 @@ fn an_image_is_written_zeroed_grown_and_copied() {
             (punch, 4 * MIB, 8 * MIB),
         ] {
             fallocate(file, mode, start, len).unwrap();
-            expected[start as usize..][..len as usize].fill(0);
+            expected[start.try_into().unwrap()..][..len.try_into().unwrap()].fill(0);
         }
         file.sync_all().unwrap();
         expected

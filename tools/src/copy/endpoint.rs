@@ -1,11 +1,10 @@
 //! One end of a copy, as the pipeline uses it.
 
-use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::mpsc::Sender;
 
 use farblock_common::sparse::ExtentMap;
-use farblock_initiator::{Buffer, Buffers, Uuid};
+use farblock_initiator::{Buffer, Buffers, Url, Uuid};
 
 use crate::failure::{ErrorKind, Failure, Outcome};
 
@@ -26,10 +25,10 @@ pub trait Endpoint {
     fn finish(self: Box<Self>) -> Outcome;
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(PartialEq, Eq)]
 pub enum Identity {
     /// A copy of a pool has the UUIDs of the original, so the target's address counts too.
-    Volume(Uuid, SocketAddr),
+    Volume(Uuid, Option<Url>),
     File {
         device: u64,
         inode: u64,

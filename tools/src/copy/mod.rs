@@ -96,6 +96,13 @@ impl CopyArgs {
     pub fn run(self) -> Outcome {
         self.check_overwrite()?;
         let (options, (reports, received)) = (self.connection.options()?, mpsc::channel());
+        if let (Location::Url(_), Location::Url(_), [_, ..]) =
+            (&self.source, &self.destination, &options.paths[..])
+        {
+            return Err(Failure::usage(
+                "--path cannot tell the source from the destination; leave it out",
+            ));
+        }
         let source = self.open_source(&options, &reports)?;
         let interrupted = catch_signals().context("cannot catch signals")?;
         let destination = self.open_destination(&*source, &options, &reports)?;

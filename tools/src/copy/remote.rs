@@ -108,7 +108,7 @@ impl Endpoint for Remote {
     fn identity(&self) -> Option<Identity> {
         Some(Identity::Volume(
             self.status.namespaces[0].uuid?,
-            self.status.address,
+            self.status.address.clone(),
         ))
     }
 
