@@ -3,7 +3,7 @@
 
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use farblock_common::mutex::lock;
 use farblock_common::negotiated::DeviceInUse;
@@ -104,6 +104,16 @@ impl Runtime {
     /// The hosts that have a controller of a subsystem, with or without I/O queues.
     pub(crate) fn connected_hosts(&self, subsystem: &Subsystem) -> Vec<Nqn> {
         (self.shared).with_registry(|registry| registry.controllers.connected_hosts(&subsystem.nqn))
+    }
+
+    /// Waits for the controllers that have been told to close. Returns false if the timeout expires first.
+    pub(crate) fn drain_ended(&self, subsystem: &Subsystem, timeout: Duration) -> bool {
+        let ended = self
+            .shared
+            .with_registry(|it| it.controllers.draining(&subsystem.nqn));
+        self.shared.wait(timeout, |it| {
+            ended.iter().all(|&id| it.controllers.get(id).is_none())
+        })
     }
 
     /// Sets the ports that are listening, for the discovery log.

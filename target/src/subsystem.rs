@@ -57,6 +57,8 @@ pub struct Subsystem {
     pub(crate) owner_store: Arc<dyn OwnerStore>,
     /// The queues that wait for another to drain, or for the owner record to be stored.
     pub(crate) waiters: Arc<WaitList>,
+    /// The host that has the volume, if that is connected to another gateway.
+    pub(crate) owner_elsewhere: Mutex<Option<Nqn>>,
     /// Set for a volume of the pool.
     pub(crate) snapshots: OnceLock<Arc<dyn SnapshotOpener>>,
     policy: Mutex<IndexedPolicy>,
@@ -108,6 +110,7 @@ impl Subsystem {
             gateway: spec.gateway,
             owner_store,
             waiters: Arc::default(),
+            owner_elsewhere: Mutex::default(),
             snapshots: OnceLock::new(),
             policy: Mutex::new((&spec.policy).into()),
         })

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import (
+    ceph,
     chart,
     comparisons,
     copies,
@@ -32,6 +33,7 @@ SECTIONS = {
     "snapshot": snapshot_pause.measure,
     "limits": rate_limits.measure,
     "copy": copies.measure,
+    "ceph": ceph.measure,
 }
 
 
@@ -44,6 +46,8 @@ def _call(*words: object, **environment: str) -> None:
 
 def _prepare(options: Options) -> None:
     _call("tools/setup", "benchmark", *(["build"] if options.build else []))
+    if "ceph" in options.names:
+        _call("tools/setup", "ceph")
     if options.build:
         _call("cargo", "build", "--release", "--locked", "--bin=farblock", "--example=ceiling")
     needed = {options.binary: "check --binary"}

@@ -15,12 +15,12 @@ NEED_SPDK = ("target-disk", "target", "initiator")
 OVER_TCP = ("mount", "cache", "ceiling", "disk", "threads", *NEED_SPDK, "footprint")
 OVER_RDMA = ("rdma-target", "rdma-stack", "rdma-mount", "one-sided", "slots")
 NEED_ROOT = ("pool", "snapshot", "limits")
-ON_A_NODE = (*NEED_ROOT, "copy")
+ON_A_NODE = (*NEED_ROOT, "copy", "ceph")
 GROUPS = {"tcp": OVER_TCP, "node": ON_A_NODE, "rdma": OVER_RDMA, "latest": ("fuse-uring",)}
 
 DESCRIPTION = """\
 Runs farblock and its peers in turn, on one image and the same cores, and writes a table,
-JSON and a chart. Without a name, every comparison runs, which takes about 20 minutes.
+JSON and a chart. Without a name, every comparison runs, which takes about 45 minutes.
 
   mount         fio through our mount, against nbdfuse and nbdkit
   cache         the same with --cache, for fio's default job
@@ -37,7 +37,8 @@ JSON and a chart. Without a name, every comparison runs, which takes about 20 mi
   snapshot      the pause that hosts see at a snapshot (needs root)
   limits        how rate limits hold, their cost, and a quiet tenant's latency (needs root)
   copy          farblock copy against nbdcopy and nbdkit, and on a sparse image
-  node          these four, which take neither --target-host nor --baseline
+  ceph          a gateway against fio's rbd engine, its memory, and the pause at its loss
+  node          these five, which take neither --target-host nor --baseline
 
   rdma-target   our target against Linux's nvmet, both under Linux's host
   rdma-stack    farblock bench on our target, against Linux's host on nvmet

@@ -15,7 +15,7 @@ use crate::admin::{
     negotiate_extensions, relocate,
 };
 use crate::fabrics::{Result, poll_until};
-use crate::volume::{Association, AssociationId, PathId, Survey, Volume};
+use crate::volume::{Association, AssociationId, PathId, Readiness, Survey, Volume};
 
 pub(super) struct Attempt {
     pub volume: Arc<Volume>,
@@ -65,6 +65,12 @@ impl Attempt {
         let survey = surveyor.prepare().await?;
         self.outlast_lost_controller(&controller, extensions)
             .await?;
+        // A standby's Fence says nothing of the gateway that the path may have led to before.
+        if !extensions.contains(Extensions::FENCE)
+            || matches!(survey.readiness, Readiness::Ready(_))
+        {
+            volume.update(|state| state.path(path).set_fenced(self.id.generation - 1));
+        }
 
         let info = configure(&controller, extensions, channels).await?;
         let association = Arc::new(Association::new(self.id, info, channels, client.now()));
@@ -119,7 +125,6 @@ impl Attempt {
                 .wait_for(Some(writes.until), is_fenced_elsewhere)
                 .await?;
         }
-        volume.update(|state| state.path(path).set_fenced(self.id.generation - 1));
         Ok(())
     }
 }

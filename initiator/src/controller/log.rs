@@ -10,6 +10,7 @@ pub(super) struct PathLog {
     pub was_lost: bool,
     /// The last obstacle that was logged.
     obstacle: Option<String>,
+    was_active: bool,
 }
 
 impl PathLog {
@@ -17,6 +18,7 @@ impl PathLog {
         Self {
             url,
             was_lost: false,
+            was_active: false,
             obstacle: None,
         }
     }
@@ -39,7 +41,8 @@ impl PathLog {
     }
 
     pub fn inaccessible(&mut self, state: AnaState) {
-        if self.is_new(&state) {
+        // At a start that is no news, and a start that fails prints only its error.
+        if self.is_new(&state) && self.was_active {
             info!("{} is a standby: its ANA state is {state}", self.url);
         }
     }
@@ -51,6 +54,7 @@ impl PathLog {
     }
 
     pub fn activated(&mut self) {
+        self.was_active = true;
         match (std::mem::take(&mut self.was_lost), self.obstacle.take()) {
             (true, _) => info!("reconnected to {}", self.url),
             (false, Some(_)) => info!("{} can carry I/O now", self.url),

@@ -217,6 +217,7 @@ impl Controller {
         let (verdict, ana_state) = self.volume.update(|state| {
             let verdict = state.apply(path, survey, now);
             if let Verdict::Activated { ends_outage } = verdict {
+                state.path(path).set_fenced(self.id.generation - 1);
                 monitor.lock().allocated = allocated;
                 if ends_outage || self.log.was_lost {
                     monitor.record_reconnect();

@@ -10,10 +10,11 @@ use tracing::{info, warn};
 
 use super::backend::RbdBackend;
 use super::election::{self, Demand, Holder, Step};
-use super::error::{CephError, cannot};
+use super::error::{CephError, CephErrorKind, cannot};
 use super::membership::Membership;
 use super::owner::OwnerEntry;
 use super::roster::ROUND;
+use crate::limits;
 use crate::runtime::Runtime;
 use crate::subsystem::Subsystem;
 
@@ -21,6 +22,9 @@ use crate::subsystem::Subsystem;
 const CALM: Duration = Duration::from_secs(10);
 /// The watch of a gateway that has just been blocklisted lasts a moment longer, and must not be reported.
 const STRANGER_PATIENCE: Duration = Duration::from_secs(3);
+
+/// How long a lock that has been given up is left to the gateway that it is meant for.
+const HEAD_START: Duration = Duration::from_secs(3);
 
 pub(super) struct Contender {
     pub(super) name: String,
@@ -32,9 +36,17 @@ pub(super) struct Contender {
     pub(super) subsystem: OnceLock<Weak<Subsystem>>,
     /// What the registry was last told.
     pub(super) is_active: Mutex<bool>,
-    /// Held while the lock is taken or released. It has when a client that is no gateway was first
-    /// seen to hold that, and whether the log says so.
-    pub(super) stranger: Mutex<Option<(Instant, bool)>>,
+    /// Held while the lock is taken or released.
+    pub(super) memory: Mutex<Memory>,
+}
+
+/// What is kept from one look at the lock to the next.
+#[derive(Default)]
+pub(super) struct Memory {
+    /// When a client that is no gateway was first seen to hold it, and whether the log says so.
+    stranger: Option<(Instant, bool)>,
+    /// When this gateway last gave it up although it had hosts.
+    yielded: Option<Instant>,
 }
 
 impl Contender {
@@ -65,14 +77,14 @@ impl Contender {
         demand: Demand,
         before_serving: impl FnOnce(),
     ) -> Result<Duration, CephError> {
-        let (mut stranger, url) = (lock(&self.stranger), &self.backend.url);
+        let (mut memory, url) = (lock(&self.memory), &self.backend.url);
         if self.backend.info.read_only || self.backend.is_abandoned() {
             return Ok(CALM);
         }
         let image = self.backend.image().map_err(cannot(url, "locked"))?;
         let (holder, owner) = self.find_holder(&image).map_err(cannot(url, "locked"))?;
         self.report_stranger(
-            &mut stranger,
+            &mut memory.stranger,
             owner.clone().filter(|_| holder == Holder::OtherClient),
         );
         match election::decide(self.backend.has_lock(), holder, demand) {
@@ -81,20 +93,26 @@ impl Contender {
             }
             Step::Stay if demand.here && holder == Holder::OtherGateway => return Ok(4 * ROUND),
             Step::Stay => {}
+            Step::Acquire if memory.yielded.is_some_and(|at| at.elapsed() < HEAD_START) => {
+                return Ok(ROUND);
+            }
             Step::Acquire => match image.lock() {
                 // Another gateway was quicker.
                 Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => return Ok(ROUND),
                 locked => {
                     locked.map_err(cannot(url, "locked"))?;
                     self.take_over(before_serving)?;
-                    // In breaking its lock, librbd has blocklisted the last owner for an hour only.
-                    if let (Holder::Nobody, Some(LockOwner::Client(address))) = (holder, owner) {
+                    // In breaking a failed gateway's lock, librbd has cut its blocklist entry to an hour.
+                    if let Some(LockOwner::Client(address)) = owner
+                        && self.membership.roster().departed.contains(&address)
+                    {
                         self.membership.store.blocklist(&address)?;
                     }
                 }
             },
-            Step::Release if self.stand_by_if_unused() => {
-                self.release(&image)
+            Step::Release if demand.is_outdone || self.stand_by_if_unused() => {
+                memory.yielded = demand.is_outdone.then(Instant::now);
+                (self.disconnect_hosts().and_then(|()| self.release(&image)))
                     .inspect_err(|_| self.backend.abandon())?;
                 info!(
                     "{}: handed over to the gateway that has its hosts",
@@ -161,6 +179,23 @@ impl Contender {
         is_unused
     }
 
+    /// Becomes a standby, and waits until the hosts that it had can write no more.
+    fn disconnect_hosts(&self) -> Result<(), CephError> {
+        let mut is_active = lock(&self.is_active);
+        self.backend.set_has_lock(false);
+        *is_active = false;
+        let Some(subsystem) = self.subsystem() else {
+            return Ok(());
+        };
+        self.runtime
+            .stand_by(&subsystem, "another gateway takes the volume over");
+        drop(is_active);
+        let is_drained = self.runtime.drain_ended(&subsystem, limits::SHUTDOWN);
+        is_drained
+            .then_some(())
+            .ok_or_else(|| CephErrorKind::Unreachable.of(&self.backend.url))
+    }
+
     fn release(&self, image: &Image) -> Result<(), CephError> {
         self.owners.wait_until_stored();
         image
@@ -172,7 +207,7 @@ impl Contender {
 
     /// Releases the lock and closes the image, once no queue is left.
     pub(super) fn close(&self) -> Result<(), CephError> {
-        let (_contending, image) = (lock(&self.stranger), self.backend.image());
+        let (_contending, image) = (lock(&self.memory), self.backend.image());
         self.backend.close();
         let had_lock = self.backend.has_lock();
         self.backend.set_has_lock(false);

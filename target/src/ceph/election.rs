@@ -1,7 +1,10 @@
 //! Decides what a gateway does about an image's exclusive lock.
 //!
-//! The lock stays where it is for as long as its owner lives and has a host. So it moves only when a
-//! gateway fails or stops, or when all hosts are elsewhere.
+//! The lock moves only when a gateway fails or stops, or when its hosts have lost their paths to it.
+
+use std::collections::BTreeSet;
+
+use farblock_common::nqn::Nqn;
 
 /// Who holds the lock, as the cluster has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +22,24 @@ pub(super) enum Holder {
 pub(super) struct Demand {
     pub(super) here: bool,
     pub(super) elsewhere: bool,
+    /// True if this gateway owns the volume, and another has for some time [suited it better](suits_better).
+    pub(super) is_outdone: bool,
+}
+
+/// Whether a gateway with the hosts `theirs` should own a volume instead of one with `ours`. `owner` is
+/// the host that has the volume, unless that is shared. A rival must not count, or it would draw the
+/// lock to each gateway in turn.
+pub(super) fn suits_better(
+    ours: &BTreeSet<Nqn>,
+    theirs: &BTreeSet<Nqn>,
+    is_shared: bool,
+    owner: Option<&Nqn>,
+) -> bool {
+    match owner {
+        _ if is_shared => theirs.len() > ours.len() && theirs.is_superset(ours),
+        Some(owner) => theirs.contains(owner) && !ours.contains(owner),
+        None => false,
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +55,9 @@ pub(super) enum Step {
 pub(super) fn decide(is_owner: bool, holder: Holder, demand: Demand) -> Step {
     let is_only_wanted_elsewhere = demand.elsewhere && !demand.here;
     match (is_owner, holder) {
-        (true, Holder::ThisGateway) if is_only_wanted_elsewhere => Step::Release,
+        (true, Holder::ThisGateway) if is_only_wanted_elsewhere || demand.is_outdone => {
+            Step::Release
+        }
         (true, Holder::ThisGateway) => Step::Stay,
         (true, _) => Step::Abandon,
         // librbd takes a free lock by itself for a resize or a snapshot.
@@ -64,6 +87,7 @@ mod tests {
                 Demand {
                     here: hosts[gateway],
                     elsewhere,
+                    is_outdone: false,
                 },
             ) {
                 Step::Acquire => (owner, acquisitions) = (Some(gateway), acquisitions + 1),

@@ -8,6 +8,7 @@ use farblock_common::sparse::ExtentMap;
 
 /// The bytes that one map covers at most, which keeps it quick and small.
 const SPAN: u64 = 256 << 30;
+const LARGEST_OBJECT: u64 = 32 << 20;
 
 /// Maps a range, as far as its first `limit` extents reach. An image without an object map counts as
 /// all data, and so does the part of a clone that may be its parent's.
@@ -17,7 +18,8 @@ pub(super) fn map(image: &Image, range: Range<u64>, limit: usize) -> io::Result<
     }
     let range = range.start..range.end.min(range.start.saturating_add(SPAN));
     let inherited = 0..image.overlap()?;
-    let mut parts = image.objects(range.clone())?;
+    // Before 16.2.8, librbd reports wrong offsets unless it starts at an object.
+    let mut parts = image.objects(range.start - range.start % LARGEST_OBJECT..range.end)?;
     parts.push(inherited);
     Ok(merge(parts, range, limit))
 }

@@ -97,22 +97,22 @@ impl Gateway {
     /// false once there is nothing left to do.
     fn supervise(&self, helpers: &[Helper]) -> bool {
         let (has_ended, roster, now) = (self.has_ended(), self.membership.roster(), Instant::now());
-        for ((volume, has_hosts), helper) in self
+        for ((volume, hosts), helper) in self
             .list_open(|_| {})
             .into_iter()
             .zip(helpers.iter().cycle())
         {
             volume.contender.publish();
-            if self.membership.lease.is_valid() && volume.is_due(&roster, has_hosts, now) {
+            if self.membership.lease.is_valid() && volume.is_due(&roster, &hosts, now) {
                 helper.submit(volume);
             }
         }
         !has_ended
     }
 
-    /// Tells the others which images are open here, together with `change`. Returns their volumes, and
-    /// whether each has hosts.
-    fn list_open(&self, change: impl FnOnce(&mut State)) -> Vec<(Arc<RbdVolume>, bool)> {
+    /// Tells the others which images are open here, together with `change`. Returns their volumes, each
+    /// with its hosts.
+    fn list_open(&self, change: impl FnOnce(&mut State)) -> Vec<(Arc<RbdVolume>, BTreeSet<Nqn>)> {
         let (mut volumes, mut open, mut listed) =
             (lock(&self.volumes), OpenImages::default(), Vec::new());
         volumes.retain(|volume| {
@@ -126,12 +126,12 @@ impl Gateway {
                 .subsystem()
                 .map(|it| self.runtime.connected_hosts(&it))
                 .unwrap_or_default();
-            let has_hosts = !hosts.is_empty();
+            let hosts = BTreeSet::from_iter(hosts);
             open.images
                 .entry(volume.url().within_pool())
                 .or_default()
-                .extend(hosts);
-            listed.push((volume, has_hosts));
+                .extend(hosts.iter().cloned());
+            listed.push((volume, hosts));
         }
         self.membership.update(|state| {
             if *state.open != open {

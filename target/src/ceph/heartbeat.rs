@@ -11,6 +11,7 @@ use tracing::{error, warn};
 
 use super::error::{CephError, CephErrorKind, cannot};
 
+use super::lease::BootTime;
 use super::membership::Membership;
 use super::roster::{Beat, OpenImages, ROUND, Roster};
 use super::store::{REVISION, Revision, Store};
@@ -114,7 +115,7 @@ impl Heartbeat {
     }
 
     fn round(&mut self) -> Result<(), CephError> {
-        let (membership, sent, mut beat) = (&self.membership, Instant::now(), self.beat.clone());
+        let (membership, sent, mut beat) = (&self.membership, BootTime::now(), self.beat.clone());
         let open = membership.update(|state| {
             (state.is_urgent, beat.releases, beat.applied) = (false, state.releases, state.applied);
             Arc::clone(&state.open)
@@ -222,9 +223,9 @@ impl Expulsion {
     fn expel(&self) -> Result<(), CephError> {
         let (store, key) = (&self.store, beat_key(self.slot));
         store.blocklist(&self.beat.address)?;
-        // It may have woken up meanwhile, and got one more heartbeat in.
+        // If it has got one more heartbeat in, it has a new lease, and must first be found silent again.
         match store.read_raw(&key)?.get(&key) {
-            Some(last) if store.decode::<Beat>(&key, last)?.instance == self.beat.instance => {
+            Some(last) if store.decode::<Beat>(&key, last)? == self.beat => {
                 vacate(store, self.slot, last)
             }
             _ => Ok(()),

@@ -1,35 +1,39 @@
 //! The time for which a gateway knows that no other has taken its images over.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicI64};
+
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::limits;
 
 /// The blocklist alone keeps writes safe. The lease covers what librbd answers without asking the
 /// cluster, such as a read of an object that it believes to be missing. It also tells a gateway that
-/// is cut off to send its hosts away.
+/// is cut off to send its hosts away. The default has expired.
+#[derive(Default)]
 pub(super) struct Lease {
-    origin: Instant,
-    /// In milliseconds from `origin`.
-    expiry: AtomicU64,
+    expiry: AtomicI64,
     is_revoked: AtomicBool,
 }
 
-impl Lease {
-    /// One that has expired.
-    pub(super) fn new() -> Self {
-        Self {
-            origin: Instant::now(),
-            expiry: AtomicU64::new(0),
-            is_revoked: AtomicBool::new(false),
-        }
-    }
+/// Milliseconds since the machine started. Unlike an `Instant`, they count a suspend.
+#[derive(Clone, Copy)]
+pub(super) struct BootTime(i64);
 
+impl BootTime {
+    pub(super) fn now() -> Self {
+        let time = clock_gettime(ClockId::Boottime);
+        Self(time.tv_sec * 1000 + time.tv_nsec / 1_000_000)
+    }
+}
+
+impl Lease {
     /// Records that the cluster has taken a heartbeat which was sent at `sent`.
-    pub(super) fn renew(&self, sent: Instant) {
-        self.expiry
-            .store(self.millis(sent + limits::LEASE), Release);
+    pub(super) fn renew(&self, sent: BootTime) {
+        self.expiry.store(
+            sent.0 + limits::LEASE.as_secs().cast_signed() * 1000,
+            Release,
+        );
     }
 
     /// Ends it for good.
@@ -42,13 +46,6 @@ impl Lease {
     }
 
     pub(super) fn is_valid(&self) -> bool {
-        !self.is_revoked() && self.millis(Instant::now()) < self.expiry.load(Acquire)
-    }
-
-    fn millis(&self, time: Instant) -> u64 {
-        (time - self.origin)
-            .as_millis()
-            .try_into()
-            .unwrap_or(u64::MAX)
+        !self.is_revoked() && BootTime::now().0 < self.expiry.load(Acquire)
     }
 }

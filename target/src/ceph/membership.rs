@@ -40,7 +40,7 @@ impl Membership {
             store,
             slot,
             address,
-            lease: Arc::new(Lease::new()),
+            lease: Arc::default(),
             state: Mutex::default(),
             changed: Condvar::new(),
         }

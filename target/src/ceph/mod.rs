@@ -6,6 +6,7 @@
 mod backend;
 mod channel;
 mod contender;
+mod demand;
 mod election;
 mod error;
 mod extents;

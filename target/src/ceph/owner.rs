@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use farblock_common::ceph::OmapWrite;
 use farblock_common::helper::{Helper, Job};
 use farblock_common::mutex::lock;
+use farblock_common::nqn::Nqn;
 use tracing::warn;
 
 use super::backend::RbdBackend;
@@ -51,6 +52,11 @@ impl OwnerEntry {
         let record = self.writer.store.get(&self.writer.key)?.unwrap_or_default();
         lock(&self.writer.state).record = record;
         Ok(())
+    }
+
+    /// The host that has the volume, as far as this gateway knows.
+    pub(super) fn current_owner(&self) -> Option<Nqn> {
+        Nqn::new(lock(&self.writer.state).record.current_owner()?).ok()
     }
 
     /// Blocks until the last record has been stored.

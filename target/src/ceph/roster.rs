@@ -59,6 +59,8 @@ pub(super) struct Roster {
     pub(super) generation: u64,
     /// The revision of the pool's records.
     pub(super) revision: u64,
+    /// The addresses of the last gateways that have gone.
+    pub(super) departed: Vec<String>,
     last_round: Option<Instant>,
 }
 
@@ -95,6 +97,14 @@ impl Roster {
             );
         }
         self.generation += known.len() as u64;
+        self.departed
+            .extend(known.into_values().map(|member| member.beat.address));
+        self.departed.drain(
+            ..self
+                .departed
+                .len()
+                .saturating_sub(4 * usize::from(limits::GATEWAYS)),
+        );
         silent
     }
 

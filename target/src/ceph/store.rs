@@ -57,6 +57,9 @@ impl Store {
             ("rbd_cache", "false"),
             ("rbd_persistent_cache_mode", "disabled"),
             ("rbd_non_blocking_aio", "true"),
+            // I/O that waits for one OSD must not hold up the heartbeat. The target's buffers limit it.
+            ("objecter_inflight_ops", "0"),
+            ("objecter_inflight_op_bytes", "0"),
             // A write that has timed out could still land.
             ("rados_osd_op_timeout", "0"),
             ("rbd_blocklist_on_break_lock", "true"),

@@ -18,6 +18,7 @@ use uuid::Uuid;
 
 use super::backend::RbdBackend;
 use super::contender::Contender;
+use super::demand::DemandMonitor;
 use super::election::Demand;
 use super::error::{CephError, CephErrorKind, cannot};
 use super::membership::Membership;
@@ -35,8 +36,7 @@ use crate::subsystem::{Subsystem, controller_ids};
 
 /// How often the image's size is read, which librbd knows without asking the cluster.
 const UPKEEP: Duration = Duration::from_secs(1);
-/// How long a host counts as being here after its last controller has ended, since it may reconnect.
-const GRACE: Duration = Duration::from_secs(1);
+
 /// How often the allocated bytes are counted, with hosts and without.
 const MEASURE: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(60)];
 
@@ -61,7 +61,7 @@ struct Schedule {
     is_running: bool,
     /// What the next election is to go by: the roster's generation, and the demand.
     facts: (u64, Demand),
-    last_host: Option<Instant>,
+    demand: DemandMonitor,
     upkeep: Instant,
     election: Instant,
     measurement: Instant,
@@ -108,13 +108,13 @@ impl RbdVolume {
                 runtime,
                 subsystem: Default::default(),
                 is_active: Mutex::new(false),
-                stranger: Mutex::default(),
+                memory: Mutex::default(),
             },
             image_id,
             schedule: Mutex::new(Schedule {
                 is_running: false,
                 facts: Default::default(),
-                last_host: None,
+                demand: DemandMonitor::default(),
                 upkeep: now,
                 election: now,
                 measurement: now,
@@ -122,7 +122,7 @@ impl RbdVolume {
                 last_error: String::new(),
             }),
         };
-        volume.is_due(&roster, false, now);
+        volume.is_due(&roster, &BTreeSet::new(), now);
         volume.run();
         Ok(volume)
     }
@@ -170,19 +170,9 @@ impl RbdVolume {
     }
 
     /// Returns true if the caller must now have the volume [run](Job::run). Does not block.
-    pub(super) fn is_due(&self, roster: &Roster, has_hosts: bool, now: Instant) -> bool {
-        let (mut schedule, us) = (lock(&self.schedule), self.store().client.instance());
-        schedule.last_host = if has_hosts {
-            Some(now)
-        } else {
-            schedule.last_host
-        };
-        let demand = Demand {
-            here: schedule.last_host.is_some_and(|last| now < last + GRACE),
-            elsewhere: roster
-                .users(&self.url().image)
-                .any(|(beat, hosts)| beat.instance != us && !hosts.is_empty()),
-        };
+    pub(super) fn is_due(&self, roster: &Roster, hosts: &BTreeSet<Nqn>, now: Instant) -> bool {
+        let mut schedule = lock(&self.schedule);
+        let demand = schedule.demand.observe(&self.contender, roster, hosts, now);
         if schedule.is_running {
             return false;
         } else if schedule.facts != (roster.generation, demand) {

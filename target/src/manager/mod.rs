@@ -158,7 +158,7 @@ impl Manager {
             .and_then(|()| Ok(watch::start(&manager).map_err(ServerError::Thread)?))
             .and_then(|()| Ok(manager.server.listen()?));
         let mut catalog = lock(&manager.catalog);
-        catalog.is_announced = true;
+        (catalog.is_announced, catalog.is_closed) = (true, started.is_err());
         let failed: Vec<_> = catalog
             .volumes()
             .filter(|_| started.is_err())

@@ -110,7 +110,11 @@ impl Manager {
     /// Opens the image of a volume that has been waiting for it, and serves that in its place.
     pub(super) fn open_awaited(&self, waiting: &Volume) -> Result<(), Error> {
         let _creating = waiting.spec.image.size.map(|_| self.creating.read());
-        let storage = self.open_storage(&waiting.spec, waiting.origin)?;
+        self.serve_awaited(waiting, self.open_storage(&waiting.spec, waiting.origin)?)
+    }
+
+    /// Serves an open image in the place of the volume that has been waiting for it.
+    pub(super) fn serve_awaited(&self, waiting: &Volume, storage: Opened) -> Result<(), Error> {
         let mut catalog = lock(&self.catalog);
         // A reload may have removed the volume meanwhile, or changed its hosts.
         let current = catalog.get(&waiting.spec.name);

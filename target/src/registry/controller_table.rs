@@ -130,9 +130,7 @@ impl ControllerTable {
 
     /// The NQNs of the hosts whose controllers of a subsystem have not ended.
     pub(crate) fn connected_hosts(&self, subsystem: &Nqn) -> Vec<Nqn> {
-        let connected = self
-            .of(subsystem)
-            .filter(|(_, it)| !it.ended && it.role != Role::Displaced);
+        let connected = self.of(subsystem).filter(|(_, it)| !it.ended);
         connected.map(|(_, it)| it.identity.host.clone()).collect()
     }
 

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
+use farblock_common::mutex::lock;
 use farblock_common::nqn::Nqn;
 use farblock_common::units::format_duration;
 use farblock_common::wire::ControllerId;
@@ -183,6 +184,11 @@ impl Registry {
         let mut writers = self.controllers.writers(nqn);
         if let Some((_, rival)) = writers.find(|(_, other)| other.identity.host != *host) {
             return Err(ClaimError::InUse(rival.identity.host.clone()));
+        }
+        let is_rival =
+            |last: &Nqn| last != host && ownership.record.current_owner() == Some(last.as_str());
+        if let Some(rival) = lock(&subsystem.owner_elsewhere).clone().filter(is_rival) {
+            return Err(ClaimError::InUse(rival));
         }
         let is_early = ownership.first_claim.is_some_and(|until| now < until);
         match ownership.record.current_owner() {

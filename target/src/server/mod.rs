@@ -217,11 +217,7 @@ impl Server {
     /// Waits for those of a subsystem's controllers that have been told to close. Returns false if
     /// the timeout expires first.
     pub fn drain_ended(&self, subsystem: &Subsystem, timeout: Duration) -> bool {
-        let shared = &self.runtime.shared;
-        let ended = shared.with_registry(|it| it.controllers.draining(&subsystem.nqn));
-        shared.wait(timeout, |it| {
-            ended.iter().all(|&id| it.controllers.get(id).is_none())
-        })
+        self.runtime.drain_ended(subsystem, timeout)
     }
 
     /// The NQNs of the hosts that use a subsystem.

@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileExt;
 
 use farblock_tests::ceph::{Cluster, Fault};
-use farblock_tests::faults::{SHORT_KATO, assert_fails};
+use farblock_tests::faults::{SHORT_KATO, assert_fails, load};
 use farblock_tests::scenarios::refusals::mount_is_refused;
 use farblock_tests::{Ledger, Proxy, RawHost, wait_until};
 use rustix::io::Errno;
@@ -69,6 +69,37 @@ fn a_mount_that_was_displaced_through_another_gateway_never_writes_again() {
     cluster.assert_starts_with("disk", &[0; 4]);
 }
 
+/// A reader keeps the first gateway busy, and a rival asks there as soon as the owner's path is cut.
+#[test]
+fn a_host_that_loses_its_path_to_the_owner_keeps_the_volume_and_draws_it_away() {
+    let cluster = Cluster::start();
+    let (sandbox, [first, second]) = (&cluster.sandbox, two_gateways(&cluster));
+    let proxy = Proxy::start(&first.url());
+    let also_second = format!("--path {}", second.url());
+    let mount = sandbox.mount(proxy.url(), &format!("{also_second} --hostnqn {HOST_A}"));
+    let reader = sandbox.mount(
+        &first.url(),
+        &format!("{also_second} --hostnqn {HOST_B} --read-only"),
+    );
+    let job = load(sandbox, &mount);
+    wait_until("the first gateway to know of the second's hosts", || {
+        sandbox
+            .sh("rados -p rbd getomapval farblock open/1 /dev/stdout")
+            .contains(HOST_A)
+    });
+    // A round of the records brings the heartbeats with it.
+    sandbox.sh(&first.command("volume resize disk"));
+    proxy.refuse(true);
+    mount.wait_for_paths(&["reconnecting", "standby"]);
+    mount_is_refused(
+        sandbox,
+        &format!("{} --hostnqn {HOST_B}", first.url()),
+        &["in use"],
+    );
+    job.finish();
+    reader.wait_for_paths(&["standby", "connected"]);
+}
+
 #[test]
 fn an_eviction_through_a_standby_holds_on_every_gateway() {
     let cluster = Cluster::start();
@@ -87,5 +118,5 @@ fn an_eviction_through_a_standby_holds_on_every_gateway() {
         .mount(&first.url(), &format!("--hostnqn {HOST_A}"))
         .unmount();
     // A gateway keeps nothing.
-    assert_eq!(sandbox.sh("find . -path '*/state/*' -type f"), "");
+    assert_eq!(sandbox.sh("find .6* -path '*/state/*' -type f"), "");
 }

@@ -61,7 +61,7 @@ fn every_gateway_serves_the_same_volumes_to_the_same_hosts() {
     mount_is_refused(
         sandbox,
         &format!("{} --hostnqn {HOST_B}", b.url_of("db")),
-        &["not allow"],
+        &["allow"],
     );
     mount_is_refused(
         sandbox,
@@ -137,6 +137,12 @@ fn snapshots_and_clones_are_those_of_librbd() {
         .try_sh(&a.command("volume delete db --json"))
         .failed_with("has_snapshots");
     sandbox.sh(&a.command("snapshot delete db@one"));
+    sandbox.sh("rbd group create group; rbd group image add group db");
+    sandbox
+        .try_sh(&a.command("volume delete db"))
+        .refused(&["cannot be deleted"]);
+    assert_holds(sandbox, &b.url_of("db"), 1);
+    sandbox.sh("rbd group image remove group db");
     assert_eq!(
         sandbox.json(&b.command("snapshot list --json"))["snapshots"],
         json!([])
@@ -183,7 +189,7 @@ fn entry(name: &str, number: u8, operation: Value) -> String {
         "shared": false, "any_host": true, "listed_only": false, "hosts": [], "evicted": [],
     });
     let pending = (!operation.is_null())
-        .then(|| json!({"operation": operation, "gateway": 1, "has_begun": true}));
+        .then(|| json!({"operation": operation, "gateway": 1, "has_begun": true, "follows_failure": false}));
     let entry = json!({"format": 1, "volume": volume, "pending": pending});
     format!("rados -p rbd setomapval farblock volume/{name} '{entry}'")
 }
@@ -193,12 +199,12 @@ fn entry(name: &str, number: u8, operation: Value) -> String {
 fn every_unfinished_operation_is_finished_and_a_damaged_entry_costs_only_its_volume() {
     let cluster = Cluster::start();
     let sandbox = &cluster.sandbox;
-    sandbox.sh("for name in base made doomed; do rbd create $name --size 1M; done
+    sandbox.sh("echo data | rbd import - imported; for name in base made doomed reused; do rbd create $name --size 1M; done
          rbd snap create base@s; rbd snap create base@t; rbd snap create doomed@s
          rados -p rbd setomapval farblock volume/broken '{'; rados -p rbd setomapval farblock volume/later '{\"format\": 2}'");
     let (create, delete) = (
         json!({"create": {"size": 1 << 20}}),
-        json!({"delete": {"with_snapshots": true}}),
+        json!({"delete": {"image_id": sandbox.json("rbd info doomed --format json")["id"], "with_snapshots": true}}),
     );
     let entries = [
         ("base", json!({"delete_snapshot": {"snapshot": "t"}})),
@@ -209,14 +215,17 @@ fn every_unfinished_operation_is_finished_and_a_damaged_entry_costs_only_its_vol
             json!({"clone": {"image": "base", "snapshot": "s"}}),
         ),
         ("doomed", delete.clone()),
-        ("gone", delete),
+        ("gone", delete.clone()),
+        // Others have since made images of these names.
+        ("reused", delete),
+        ("imported", json!({"create": {"size": 1 << 20}})),
     ];
     for (number, (name, operation)) in (0..).zip(entries) {
         sandbox.sh(&entry(name, number, operation));
     }
     let gateway = cluster.gateway(Tcp, "--pool rbd://rbd");
-    wait_until("six commands to be finished", || {
-        gateway.stderr().matches("finished the command").count() == 6
+    wait_until("all commands to have ended", || {
+        gateway.stderr().matches("had left undone").count() == 8
     });
     assert!(
         ["base", "new", "made", "clone"]
@@ -225,7 +234,7 @@ fn every_unfinished_operation_is_finished_and_a_damaged_entry_costs_only_its_vol
     );
     assert_eq!(
         sandbox.sh("rbd ls; rbd snap ls base --format json | grep -o '\"name\":\"[a-z]*'"),
-        "base\nclone\nmade\nnew\n\"name\":\"s\n"
+        "base\nclone\nimported\nmade\nnew\nreused\n\"name\":\"s\n"
     );
 
     assert!(

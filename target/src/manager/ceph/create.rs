@@ -120,6 +120,7 @@ impl CephPool {
                 operation,
                 gateway,
                 has_begun: true,
+                follows_failure: false,
             }),
         })
     }

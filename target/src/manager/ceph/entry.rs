@@ -28,16 +28,37 @@ pub(super) struct Pending {
     pub(super) gateway: u64,
     /// False while it is checked that no host is in the way.
     pub(super) has_begun: bool,
+    /// True if it has taken the place of one that failed midway, so that the image is not whole.
+    pub(super) follows_failure: bool,
+}
+
+impl Pending {
+    pub(super) fn has_failed(&self) -> bool {
+        self.gateway == 0
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Operation {
-    Create { size: u64 },
-    Clone { image: String, snapshot: Name },
-    Delete { with_snapshots: bool },
-    RollBack { snapshot: Name },
-    DeleteSnapshot { snapshot: Name },
+    Create {
+        size: u64,
+    },
+    Clone {
+        image: String,
+        snapshot: Name,
+    },
+    /// `image_id` is `None` if the image is missing. Another of its name is never deleted.
+    Delete {
+        image_id: Option<String>,
+        with_snapshots: bool,
+    },
+    RollBack {
+        snapshot: Name,
+    },
+    DeleteSnapshot {
+        snapshot: Name,
+    },
 }
 
 impl Entry {

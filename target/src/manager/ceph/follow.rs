@@ -10,10 +10,11 @@ use farblock_common::mutex::lock;
 use tracing::{error, warn};
 
 use super::CephPool;
-use super::entry::{self, Entry, Operation};
+use super::entry::{self, Entry, Operation, Pending};
 use crate::ceph::{CephError, Evicted, Gateway, PoolUrl, cannot};
 use crate::limits;
 use crate::manager::error::Error;
+use crate::manager::storage::Storage;
 use crate::manager::volume::{Origin, Volume};
 use crate::manager::{Manager, parallel};
 use crate::spec::{Policy, VolumeSpec};
@@ -259,11 +260,20 @@ impl CephPool {
                 spec.limits,
             );
         }
+        if entry.pending.as_ref().is_some_and(Pending::has_failed) {
+            volume.watch.report_once(format!("{}: a rollback or a deletion has failed midway, so it is not served until one succeeds", spec.name));
+        }
         if volume.storage.is_some() || entry.is_held() {
             return Ok(volume.storage.is_some());
         }
-        Ok(manager
-            .open_awaited(&volume)
+        // Not through a later gateway, for which this entry may be out of date.
+        let opened = Storage::open_rbd(
+            spec,
+            entry.image(&self.store().url)?,
+            Arc::clone(&self.gateway),
+        );
+        Ok(opened
+            .and_then(|opened| manager.serve_awaited(&volume, opened))
             .inspect_err(|error| volume.watch.report(&spec.name, error))
             .is_ok())
     }

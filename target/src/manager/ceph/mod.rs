@@ -16,11 +16,12 @@ use farblock_common::mutex::lock;
 use tracing::info;
 
 use self::entry::{Entry, Operation};
+use self::pending::unless_missing;
 use super::Manager;
 use super::error::Error;
 use super::update::Update;
 use super::validate::check_policy;
-use crate::ceph::{Gateway, ImageUrl, PoolUrl, Store};
+use crate::ceph::{Gateway, ImageUrl, PoolUrl, Store, cannot};
 use crate::name::Name;
 
 /// Carries out one command. Every method may block.
@@ -133,7 +134,16 @@ impl CephPool {
                 _ => {}
             }
         }
-        self.start(name, Operation::Delete { with_snapshots })?;
+        let url = entry.image(&self.store().url)?;
+        let image_id = unless_missing(self.store().open(&url, true))?.map(|image| image.id());
+        let image_id = image_id.transpose().map_err(cannot(&url, "identified"))?;
+        self.start(
+            name,
+            Operation::Delete {
+                image_id,
+                with_snapshots,
+            },
+        )?;
         info!("{name}: deleted from the pool");
         Ok(entry.volume.image)
     }

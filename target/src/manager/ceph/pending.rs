@@ -1,8 +1,8 @@
 //! Runs the operations that take several steps, such that a kill leaves the old state or the new.
 //!
 //! An operation is first recorded in its volume's entry, which makes every gateway close what it affects
-//! unless that has hosts. It is called off if one has not. Otherwise it begins, and from then on is
-//! repeated, by any gateway, until it has ended.
+//! unless that has hosts. It is called off if one has not. Otherwise it begins, and if its gateway then
+//! fails, another repeats it. One that fails midway holds its volume until a command has repeated it.
 
 use std::io::{self, ErrorKind};
 use std::thread;
@@ -15,24 +15,32 @@ use super::CephPool;
 use super::entry::{Entry, Operation, Pending};
 use crate::ceph::{self, CephError, CephErrorKind, ImageUrl, cannot};
 use crate::manager::error::Error;
-use crate::name::Name;
+use crate::name::{Name, SnapshotName};
 use crate::spec::Nguid;
 
 /// How long a gateway may take to close an image that it no longer lists.
 const CLOSING: Duration = Duration::from_secs(2);
-/// The wait before an operation that has failed is tried again.
-const RETRY: Duration = Duration::from_secs(5);
 
 impl CephPool {
     pub(super) fn start(&self, name: &Name, operation: Operation) -> Result<(), Error> {
-        let pending = Pending {
-            operation,
-            gateway: self.store().client.instance(),
-            has_begun: false,
-        };
-        let revision = self.edit(name, |entry| match entry.pending.replace(pending.clone()) {
-            Some(_) => Err(Error::Changing(name.to_string())),
-            None => Ok(()),
+        let revision = self.edit(name, |entry| {
+            let follows_failure = match &entry.pending {
+                None => false,
+                Some(last)
+                    if last.has_failed()
+                        && !matches!(operation, Operation::DeleteSnapshot { .. }) =>
+                {
+                    true
+                }
+                Some(_) => return Err(Error::Changing(name.to_string())),
+            };
+            entry.pending = Some(Pending {
+                operation: operation.clone(),
+                gateway: self.store().client.instance(),
+                has_begun: false,
+                follows_failure,
+            });
+            Ok(())
         })?;
         self.finish(name, revision)
     }
@@ -40,7 +48,7 @@ impl CephPool {
     /// Takes over an operation that no gateway runs, and finishes it in the background.
     pub(super) fn adopt(self, name: Name, pending: &Pending) -> Result<(), Error> {
         let (last, us) = (pending.gateway, self.store().client.instance());
-        if self.gateway.has_member(last)? {
+        if pending.has_failed() || self.gateway.has_member(last)? {
             return Ok(());
         }
         let adopted = self.edit(&name, |entry| {
@@ -53,13 +61,10 @@ impl CephPool {
             return Ok(());
         };
         let url = self.store().url.clone();
-        let finish = move || {
-            thread::sleep(if last == 0 { RETRY } else { Duration::ZERO });
-            match self.finish(&name, revision) {
-                Ok(()) => info!("{name}: finished the command that a gateway had left undone"),
-                Err(error) => error!(
-                    "{name}: cannot finish the command that a gateway had left undone: {error}"
-                ),
+        let finish = move || match self.finish(&name, revision) {
+            Ok(()) => info!("{name}: finished the command that a gateway had left undone"),
+            Err(error) => {
+                error!("{name}: cannot finish the command that a gateway had left undone: {error}")
             }
         };
         let thread = thread::Builder::new()
@@ -74,7 +79,11 @@ impl CephPool {
         let (Some(pending), url) = (&entry.pending, entry.image(&self.store().url)?) else {
             return Ok(());
         };
-        let call_off = || self.set_pending(name, None);
+        let failed = Pending {
+            gateway: 0,
+            ..pending.clone()
+        };
+        let call_off = || self.set_pending(name, pending.follows_failure.then(|| failed.clone()));
         let begun = Pending {
             has_begun: true,
             ..pending.clone()
@@ -88,14 +97,18 @@ impl CephPool {
                 self.gateway.wait_until_applied_here(call_off()?);
                 return Err(error);
             }
-            self.set_pending(name, Some(begun.clone()))?;
+            self.set_pending(name, Some(begun))?;
         }
         let executed = self.execute(&entry, &pending.operation, &url);
         self.store().client.wait_until_closed();
         let is_refused = |error: &CephError| {
             matches!(
                 error.io_kind(),
-                Some(ErrorKind::ResourceBusy | ErrorKind::DirectoryNotEmpty)
+                Some(
+                    ErrorKind::ResourceBusy
+                        | ErrorKind::DirectoryNotEmpty
+                        | ErrorKind::TooManyLinks
+                )
             )
         };
         let revision = match (&pending.operation, &executed) {
@@ -112,13 +125,7 @@ impl CephPool {
             (Operation::Delete { .. } | Operation::RollBack { .. }, Err(error))
                 if !is_refused(error) =>
             {
-                self.set_pending(
-                    name,
-                    Some(Pending {
-                        gateway: 0,
-                        ..begun
-                    }),
-                )
+                self.set_pending(name, Some(failed))
             }
             _ => call_off(),
         }?;
@@ -161,6 +168,16 @@ impl CephPool {
             }
             None => {}
         }
+        // It may have been deleted before this operation was recorded.
+        if let Some(Operation::RollBack { snapshot }) = entry.operation() {
+            self.find_snapshot(
+                url,
+                &SnapshotName {
+                    volume: entry.volume.name.clone(),
+                    snapshot: snapshot.clone(),
+                },
+            )?;
+        }
         let is_only_forgotten = with_snapshots && entry.volume.image.is_some();
         let Some(image) = unless_missing(self.store().open(url, true))?
             .filter(|_| affected.snapshot.is_none() && !is_only_forgotten)
@@ -189,24 +206,31 @@ impl CephPool {
         let (store, client) = (self.store(), &self.store().client);
         match operation {
             Operation::Create { size } => {
-                self.build(entry, url, false, || client.create_image(&url.image, *size))
+                self.build(entry, url, || client.create_image(&url.image, *size))
             }
-            Operation::Clone { image, snapshot } => self.build(entry, url, true, || {
+            Operation::Clone { image, snapshot } => self.build(entry, url, || {
                 client.clone_image(image, snapshot.as_str(), &url.image)
             }),
             Operation::Delete { .. } if entry.volume.image.is_some() => Ok(()),
-            Operation::Delete { with_snapshots } => {
+            Operation::Delete { image_id: None, .. } => Ok(()),
+            Operation::Delete {
+                image_id: Some(id),
+                with_snapshots,
+            } => {
                 if let Some(image) = unless_missing(store.open(url, false))? {
+                    if image.id().map_err(cannot(url, "identified"))? != *id {
+                        return store.forget_owner(id);
+                    }
                     let snapshots = image.snapshots().map_err(cannot(url, "examined"))?;
                     for snapshot in snapshots.iter().filter(|_| *with_snapshots) {
                         image
                             .remove_snapshot(&snapshot.name)
                             .map_err(cannot(&url.at(&snapshot.name), "deleted"))?;
                     }
-                    store.forget_owner(&image.id().map_err(cannot(url, "identified"))?)?;
                 }
                 client.wait_until_closed();
-                unless_gone(client.remove_image(&url.image)).map_err(cannot(url, "deleted"))
+                unless_gone(client.remove_image(&url.image)).map_err(cannot(url, "deleted"))?;
+                store.forget_owner(id)
             }
             Operation::RollBack { snapshot } => {
                 let image = store.open(url, false)?;
@@ -223,34 +247,30 @@ impl CephPool {
         }
     }
 
-    /// Makes an image, unless an earlier attempt has got to its end. A failure leaves none.
+    /// Makes an image, in the place of any that an earlier attempt has begun. A failure leaves none.
     fn build(
         &self,
         entry: &Entry,
         url: &ImageUrl,
-        is_clone: bool,
         make: impl Fn() -> io::Result<()>,
     ) -> Result<(), CephError> {
-        let (store, remove) = (self.store(), || {
-            drop(self.store().client.remove_image(&url.image))
-        });
-        let is_whole = |image: farblock_common::ceph::Image| {
-            !is_clone || image.overlap().is_ok_and(|bytes| bytes > 0)
-        };
-        match make() {
-            Err(error)
-                if error.kind() == ErrorKind::AlreadyExists
-                    && store.open(url, true).is_ok_and(is_whole) =>
-            {
-                Ok(())
+        let store = self.store();
+        let remove = || drop(store.client.remove_image(&url.image));
+        if let Some(image) = unless_missing(store.open(url, true))? {
+            // No attempt writes to it, so one with data is someone else's.
+            let objects = image.size().and_then(|size| image.objects(0..size));
+            if !objects.map_err(cannot(url, "examined"))?.is_empty() {
+                return Err(CephErrorKind::Exists.of(url));
             }
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+        }
+        let made = make().or_else(|error| match error.kind() {
+            ErrorKind::AlreadyExists => {
                 remove();
                 make()
             }
-            made => made,
-        }
-        .map_err(cannot(url, "created"))?;
+            _ => Err(error),
+        });
+        made.map_err(cannot(url, "created"))?;
         let spec = entry.to_spec(&store.url)?;
         ceph::check_image(url, &store.open(url, true)?, &spec.image)
             .map(drop)
@@ -258,7 +278,7 @@ impl CephPool {
     }
 }
 
-fn unless_missing<T>(opened: Result<T, CephError>) -> Result<Option<T>, CephError> {
+pub(super) fn unless_missing<T>(opened: Result<T, CephError>) -> Result<Option<T>, CephError> {
     match opened {
         Err(error) if matches!(*error.kind, CephErrorKind::NoImage) => Ok(None),
         opened => opened.map(Some),
