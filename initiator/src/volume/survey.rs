@@ -105,7 +105,8 @@ impl VolumeState {
         self.revision += u64::from(has_changed || generation != self.generation);
         self.generation = generation;
 
-        let ends_outage = matches!(self.state, State::Reconnecting | State::Failed);
+        let ends_outage =
+            self.has_been_connected && matches!(self.state, State::Reconnecting | State::Failed);
         self.paths[id.0].has_other_writer = claimed.is_some_and(|it| it.has_other_writer);
         self.set_path_state(id, State::Connected, now);
         Verdict::Activated { ends_outage }

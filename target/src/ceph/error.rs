@@ -31,7 +31,7 @@ pub enum CephErrorKind {
     #[error("needs the key of client.{0}, and no keyring has it")]
     NoKey(String),
     #[error(
-        "is refused to client.{0}; check its key, and give it `profile rbd` on the monitors and the OSDs"
+        "is refused to client.{0}; check its key in the keyring, and give it `profile rbd` on the monitors and the OSDs"
     )]
     Denied(String),
     #[error("names no pool of the cluster; see `ceph osd pool ls`")]
