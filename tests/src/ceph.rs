@@ -50,15 +50,16 @@ impl Cluster {
             "CEPH_CONF",
             sandbox.path("ceph/ceph.conf").to_str().unwrap(),
         );
+        // The lab has made room for rules already.
         if !in_lab() {
             let holder = sandbox.spawn("unshare --net sh -c 'echo made >&2; exec sleep infinity'");
             holder.wait_for_log("made");
             let namespace = File::open(format!("/proc/{}/ns/net", holder.id())).unwrap();
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+            // No rule could otherwise come before that for local addresses.
+            sandbox
+                .sh("ip link set lo up; ip rule add pref 100 lookup local; ip rule delete pref 0");
         }
-        // No rule could otherwise come before that for local addresses.
-        sandbox
-            .sh("ip link set lo up; ! ip rule add pref 100 lookup local || ip rule delete pref 0");
         let script = sandbox.spawn(&format!(
             "{}/../tools/ceph-cluster ceph {ADDRESS}",
             env!("CARGO_MANIFEST_DIR")
