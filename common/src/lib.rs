@@ -27,6 +27,7 @@ pub mod slab;
 pub mod socket;
 pub mod sparse;
 pub mod tcp;
+pub mod ublk;
 pub mod units;
 pub mod url;
 pub mod verbs;

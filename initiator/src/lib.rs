@@ -42,7 +42,10 @@ mod request;
 mod session;
 mod status;
 mod system;
+mod threads;
 mod transport;
+#[doc(hidden)]
+pub mod ublk;
 mod volume;
 
 pub use farblock_common::auth::{Secret, SecretError};

@@ -2,11 +2,13 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use farblock_common::wire::extensions::Extensions;
 use uuid::Uuid;
 
+use crate::volume::RecoveryState;
 use crate::{ConnectError, ConnectErrorKind, Nqn, Secret, Url};
 
 /// The most paths of a session, its own URL included.
@@ -89,6 +91,9 @@ pub struct Options {
     /// Whether the session overwrites the whole volume, so that no mount which is away may resume.
     #[doc(hidden)]
     pub replaces_contents: bool,
+    /// Where the session keeps what its successor needs, and finds what its predecessor has left.
+    #[doc(hidden)]
+    pub recovery: Option<Arc<RecoveryState>>,
 }
 
 impl Default for Options {
@@ -116,6 +121,7 @@ impl Default for Options {
             session_id: None,
             session_alias: None,
             replaces_contents: false,
+            recovery: None,
             buffer_memory: 16 << 20,
             mappable_buffers: false,
         }

@@ -37,11 +37,15 @@ pub enum Command {
     Mount(crate::mount::MountArgs),
     /// Flush and end a mount.
     Unmount(crate::mount::unmount::UnmountArgs),
+    /// Attach a volume as a block device, and print the device.
+    Attach(crate::attach::AttachArgs),
+    /// Flush and remove a block device.
+    Detach(crate::attach::detach::DetachArgs),
     /// List the volumes that a target offers this host.
     Discover(crate::discover::DiscoverArgs),
     /// Measure a volume's speed, without FUSE.
     Bench(crate::bench::Bench),
-    /// Show what your targets and mounts are doing.
+    /// Show what your targets, mounts and devices are doing.
     Status(crate::status::StatusArgs),
     /// Create, list, change or delete the volumes of a running target.
     Volume(crate::manage::volume::VolumeArgs),

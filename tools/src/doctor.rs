@@ -11,6 +11,7 @@ use farblock_common::shell::Word;
 use farblock_common::units::format_size;
 use farblock_common::verbs::{self, OpenedDevice, PortInfo};
 use farblock_initiator::fuse::is_uring_enabled;
+use farblock_initiator::ublk::{DeviceError, Driver};
 use farblock_target::server::check_locked_memory;
 use rustix::process::geteuid;
 use serde::Serialize;
@@ -78,7 +79,7 @@ impl Finding {
 pub fn run() -> Outcome {
     let mut findings = vec![kernel(), io_uring(), fuse()];
     findings.extend(fuse_over_io_uring());
-    findings.push(locked_memory());
+    findings.extend([ublk(), locked_memory()]);
     findings.extend(rdma());
     let table = || output::table(findings.iter().flat_map(Finding::rows));
     output::report(&serde_json::json!({"findings": findings}), table)?;
@@ -181,6 +182,32 @@ fn fuse_over_io_uring() -> Option<Finding> {
     ];
     let message = "over io_uring is switched off, which costs a mount two system calls an I/O";
     Some(Finding::new(Severity::Warning, "FUSE", message, &remedy))
+}
+
+fn ublk() -> Finding {
+    let error = match Driver::open() {
+        Ok(driver) if driver.can_grow() => return Finding::ok("ublk", "works"),
+        Ok(_) => {
+            return Finding::ok(
+                "ublk",
+                "works, but devices grow live only from Linux 6.16 on",
+            );
+        }
+        Err(error) => error,
+    };
+    let remedy: &[&str] = match error {
+        DeviceError::NoDriver => &[
+            "sudo modprobe ublk_drv",
+            "# and for later boots:",
+            "echo ublk_drv | sudo tee /etc/modules-load.d/farblock.conf",
+            "# without that module, install Linux 6.12 or later",
+        ],
+        DeviceError::OldDriver => &["# install Linux 6.12 or later, and reboot"],
+        DeviceError::NotPermitted => &["# run `farblock attach` as root"],
+        _ => &[],
+    };
+    let message = format!("{error}, so `attach` cannot work");
+    Finding::new(Severity::Warning, "ublk", message, remedy)
 }
 
 fn locked_memory() -> Finding {

@@ -64,13 +64,19 @@ pub enum ErrorKind {
     Stalled,
     /// The process or the target lacks what the request needs.
     Unsupported,
+    /// The kernel has no ublk driver, or one that is too old.
+    NoUblk,
+    /// The user may not use the ublk driver.
+    NotPermitted,
+    NoSuchDevice,
+    DeviceInUse,
     /// Any other, including the kinds of later versions.
     #[serde(other)]
     Other,
 }
 
 /// Why a command failed. Any error converts into one, and should name the cause and the cure.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Failure {
     kind: ErrorKind,
     message: String,

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use farblock_common::memory::lockable;
+use rustix::mm::{MlockAllFlags, mlockall};
 use rustix::process::{Resource, Rlimit, configure_io_flusher_behavior, getrlimit, setrlimit};
 use tracing::debug;
 
@@ -25,5 +27,16 @@ pub fn become_io_flusher() {
 pub fn avoid_oom_killer() {
     if let Err(error) = fs::write("/proc/self/oom_score_adj", "-1000") {
         debug!(%error, "cannot lower oom_score_adj");
+    }
+}
+
+/// Keeps each page in memory once it has been touched, since reading it back might need this very
+/// process. Under a limit on locked memory that would make allocations fail, so it does nothing then.
+pub fn lock_memory() {
+    let flags = MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT;
+    if lockable() == usize::MAX
+        && let Err(error) = mlockall(flags)
+    {
+        debug!(%error, "cannot lock the process's memory");
     }
 }

@@ -1,5 +1,6 @@
 //! The `farblock` command.
 
+mod attach;
 mod bench;
 mod check_link;
 mod cli;
@@ -7,6 +8,7 @@ mod config;
 mod connection;
 mod control;
 mod copy;
+mod daemon;
 mod discover;
 mod doctor;
 mod failure;
@@ -17,11 +19,14 @@ mod man;
 mod manage;
 mod metrics;
 mod mount;
+mod notify;
 mod output;
 mod protocol;
+mod retry;
 mod serve;
 mod signals;
 mod status;
+mod threads;
 mod values;
 mod wording;
 
@@ -58,6 +63,8 @@ fn run() -> Outcome {
         Command::Serve(args) => serve::run(*args),
         Command::Mount(mount) => mount.run(),
         Command::Unmount(unmount) => unmount.run(),
+        Command::Attach(attach) => attach.run(),
+        Command::Detach(detach) => detach.run(),
         Command::Discover(discover) => discover.run(),
         Command::Bench(bench) => bench.run(),
         Command::Status(args) => status::run(args),

@@ -12,6 +12,7 @@ mod pool;
 mod region;
 mod sigbus;
 mod span;
+mod words;
 
 pub use canary::TruncationCanary;
 pub use locked::{LockedMemoryError, lockable};
@@ -19,6 +20,7 @@ pub use overlay::Overlay;
 pub use pool::{Buffer, Pool};
 pub use region::{Region, RegionId};
 pub use span::Span;
+pub use words::Words;
 
 /// The unit in which pools lease memory, and the alignment of every lease.
 pub const PAGE: usize = 4096;

@@ -10,7 +10,9 @@ mod ring;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-pub use ring::{Completion, Fd, FuseEntry, Issue, MAX_SEGMENTS, Op, Ring, Token, ZeroMode};
+pub use ring::{
+    Completion, Fd, FuseEntry, Issue, MAX_SEGMENTS, Op, Ring, Token, UblkCommand, ZeroMode,
+};
 
 /// A TCP socket. I/O goes through a [`Ring`], and dropping the stream closes the socket.
 pub trait Stream: Send {

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use crate::memory::{Region, Span};
 use crate::slab::Key;
+use crate::ublk;
 
 /// The most spans in one [`Op::Send`] or [`Op::Receive`].
 pub const MAX_SEGMENTS: usize = 256;
@@ -67,6 +68,24 @@ pub struct FuseEntry<'a> {
     pub payload: &'a Span,
 }
 
+/// A command for one tag of a ublk queue. Each completes when the tag has a request for the server,
+/// and cannot be cancelled.
+#[derive(Debug)]
+pub enum UblkCommand<'a> {
+    /// The tag's first command.
+    Fetch,
+    /// Has the kernel copy the tag's write into a span that is long enough.
+    GetData(&'a Span),
+    /// Ends the tag's request.
+    CommitAndFetch {
+        /// The bytes transferred, or a negative `errno`.
+        result: i32,
+        /// A read's data. The kernel copies it when it takes the command, and the ring does not keep
+        /// the span: the caller must, until the ring has nothing queued.
+        data: Option<&'a Span>,
+    },
+}
+
 /// An operation. The ring keeps its spans until it completes. Transfers may be short.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "the fields are the system calls' arguments")]
@@ -107,6 +126,12 @@ pub enum Op<'a> {
     FuseCommitAndFetch {
         entry: FuseEntry<'a>,
         commit_id: u64,
+    },
+    /// A command of a ublk server.
+    Ublk {
+        queue: &'a ublk::Queue,
+        tag: u16,
+        command: UblkCommand<'a>,
     },
 }
 

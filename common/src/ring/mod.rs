@@ -3,6 +3,7 @@
 
 mod fuse;
 mod sqe;
+mod ublk;
 mod waker;
 
 use std::io;

@@ -6,9 +6,9 @@ use io_uring::{opcode, squeue, types};
 use rustix::fs::FallocateFlags;
 use rustix::net::SocketAddrAny;
 
-use super::fuse;
+use super::{fuse, ublk};
 use crate::memory::{Region, Span};
-use crate::platform::{Fd, FuseEntry, Issue, MAX_SEGMENTS, Op, Token, ZeroMode};
+use crate::platform::{Fd, FuseEntry, Issue, MAX_SEGMENTS, Op, Token, UblkCommand, ZeroMode};
 
 pub(super) const READABLE: u32 = libc::POLLIN.cast_unsigned() as u32;
 const NO_SIGPIPE: i32 = libc::MSG_NOSIGNAL;
@@ -23,7 +23,10 @@ impl InflightOp {
     /// True if the operation cannot be cancelled, and the kernel touches its memory only while the
     /// ring's own thread is in `io_uring_enter`.
     pub(super) fn ends_with_the_ring(&self) -> bool {
-        matches!(self.memory, PinnedMemory::FuseEntry(..))
+        matches!(
+            self.memory,
+            PinnedMemory::FuseEntry(..) | PinnedMemory::Ublk(_)
+        )
     }
 }
 
@@ -35,6 +38,8 @@ enum PinnedMemory {
     MsgHdr(Box<MsgHdr>),
     Address(Box<SocketAddrAny>),
     FuseEntry([Region; 2], Option<Box<[libc::iovec; 2]>>),
+    /// The span that the kernel writes, if any. It only reads the data of a commit.
+    Ublk(Option<Span>),
 }
 
 /// The arguments of `sendmsg` or `recvmsg`.
@@ -67,6 +72,20 @@ impl SqeBuilder {
                 fuse::commit_and_fetch(&entry, commit_id),
                 pinned(&entry, None),
             ),
+            Op::Ublk {
+                queue,
+                tag,
+                command,
+            } => {
+                let written = match command {
+                    UblkCommand::GetData(into) => Some(into.clone()),
+                    _ => None,
+                };
+                (
+                    ublk::build(queue, tag, &command),
+                    PinnedMemory::Ublk(written),
+                )
+            }
             op => {
                 let (sqe, memory) = self.system_call(op);
                 (sqe.into(), memory)
@@ -158,7 +177,9 @@ impl SqeBuilder {
                 opcode::PollAdd::new(fd(file), READABLE).build(),
                 PinnedMemory::Nothing,
             ),
-            Op::FuseRegister(_) | Op::FuseCommitAndFetch { .. } => unreachable!("it is a command"),
+            Op::FuseRegister(_) | Op::FuseCommitAndFetch { .. } | Op::Ublk { .. } => {
+                unreachable!("it is a command")
+            }
         }
     }
 

@@ -20,6 +20,7 @@ pub(crate) use self::controller::EnabledController;
 pub(crate) use self::discovery_log::DiscoveryLog;
 pub(crate) use self::fence::fence;
 pub(crate) use self::locate::{LastLocation, connect_listed, discover, locate, relocate};
+pub use self::namespaces::NamespaceIdentity;
 pub(crate) use self::namespaces::{
     NamespaceInfo, Punch, check_same_volume, scan_namespaces, unmask_event,
 };

@@ -6,6 +6,7 @@ use farblock_common::wire::{
     NamespaceAttributes, NamespaceDescriptors, NamespaceId, NamespaceList, OptionalCommands,
     Version,
 };
+use serde::{Deserialize, Serialize};
 use tracing::debug;
 
 use super::EnabledController;
@@ -35,6 +36,37 @@ pub(crate) struct NamespaceInfo {
     serial: Option<String>,
 }
 
+/// What tells a namespace from every other, in a form that can be stored.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NamespaceIdentity {
+    /// The namespace as it was first seen.
+    pub namespace: Namespace,
+    block_size: BlockSize,
+    eui64: Option<[u8; 8]>,
+    nguid: Option<[u8; 16]>,
+    serial: Option<String>,
+}
+
+impl From<&NamespaceIdentity> for NamespaceInfo {
+    fn from(identity: &NamespaceIdentity) -> Self {
+        Self {
+            namespace: identity.namespace.clone(),
+            block_size: identity.block_size,
+            punch: None,
+            cache_epoch: None,
+            allocated: None,
+            ana_state: None,
+            identifiers: NamespaceDescriptors {
+                eui64: identity.eui64,
+                nguid: identity.nguid,
+                uuid: identity.namespace.uuid,
+                command_set: 0,
+            },
+            serial: identity.serial.clone(),
+        }
+    }
+}
+
 /// A command that frees a range, and guarantees that it reads as zeros.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Punch {
@@ -58,6 +90,16 @@ impl Punch {
 }
 
 impl NamespaceInfo {
+    pub fn identity(&self) -> NamespaceIdentity {
+        NamespaceIdentity {
+            namespace: self.namespace.clone(),
+            block_size: self.block_size,
+            eui64: self.identifiers.eui64,
+            nguid: self.identifiers.nguid,
+            serial: self.serial.clone(),
+        }
+    }
+
     /// True if this is the namespace `earlier`, at the same size or larger.
     pub fn is_same_as(&self, earlier: &Self) -> bool {
         self.has_identity_of(earlier) && self.namespace.size >= earlier.namespace.size

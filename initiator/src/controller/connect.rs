@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use farblock_common::wire::extensions::Extensions;
-use tracing::debug;
+use tracing::{debug, info};
 
 use super::live::LiveController;
 use super::refresh::Refresher;
@@ -65,6 +65,7 @@ impl Attempt {
         let survey = surveyor.prepare().await?;
         self.outlast_lost_controller(&controller, extensions)
             .await?;
+        self.outlast_predecessor(&controller, extensions).await?;
         // A standby's Fence says nothing of the gateway that the path may have led to before.
         if !extensions.contains(Extensions::FENCE)
             || matches!(survey.readiness, Readiness::Ready(_))
@@ -73,6 +74,9 @@ impl Attempt {
         }
 
         let info = configure(&controller, extensions, channels).await?;
+        if let Some(recovery) = volume.recovery() {
+            recovery.record_controller(&info, volume.paths().count());
+        }
         let association = Arc::new(Association::new(self.id, info, channels, client.now()));
         volume.update(|state| state.path(path).publish(Arc::clone(&association)));
         // Each channel applies the connect timeout to its own queues.
@@ -99,6 +103,22 @@ impl Attempt {
                 survey,
             )),
         }
+    }
+
+    /// Returns once no write of a killed session that this one succeeds can execute.
+    async fn outlast_predecessor(
+        &self,
+        controller: &EnabledController,
+        extensions: Extensions,
+    ) -> Result<()> {
+        let (client, paths) = (&self.admin.client, self.volume.paths().count());
+        let until = (self.volume.recovery()).and_then(|it| it.unfenced_until(extensions, paths));
+        let Some(until) = until.filter(|&until| until > client.now()) else {
+            return Ok(());
+        };
+        let remaining = until - client.now();
+        info!(parent: &controller.span, ?remaining, "cannot fence the last process's connection, so waiting for it to time out");
+        client.sleep_until(until).await
     }
 
     /// Returns once no write that was sent to an earlier controller of the path can execute.

@@ -29,7 +29,6 @@ mod mountpoint;
 mod page_cache;
 mod seek;
 mod siblings;
-mod threads;
 mod transport;
 mod uring;
 mod write_back;
@@ -53,18 +52,18 @@ use self::inodes::{Inodes, Permissions};
 use self::metadata_proxy::MetadataProxy;
 use self::page_cache::PageCache;
 use self::siblings::Siblings;
-use self::threads::{IoThread, Task};
 use self::transport::Transports;
 use self::uring::UringQueues;
-use crate::block::{BlockChannel, Channel};
+use crate::block::{BlockChannel, Channel, Reactor};
+use crate::threads::{IoThread, RunningTask};
 use crate::{Namespace, Session};
 
+#[doc(hidden)]
+pub use crate::threads::ThreadedSession;
 pub use control::Control;
 pub use error::MountError;
 #[doc(hidden)]
 pub use mountpoint::{check_mount_point, is_farblock_mount, remove_dead_mount};
-#[doc(hidden)]
-pub use threads::ThreadedSession;
 #[doc(hidden)]
 pub use transport::FuseTransport;
 #[doc(hidden)]
@@ -148,6 +147,8 @@ impl MountOptions {
         config
     }
 }
+
+type Task = Box<dyn FnOnce(Reactor, Channel) -> Result<(), MountError> + Send>;
 
 /// A mounted volume. Access to it blocks until [`run`](Self::run) is called.
 pub struct Mount {
@@ -269,16 +270,13 @@ impl Mount {
 
     /// Serves the mount until it is unmounted or told to end, then flushes and disconnects.
     pub fn run(self) -> Result<(), MountError> {
-        let start = |(mut thread, task): (IoThread, Task)| {
-            thread.run(task);
-            thread
-        };
-        let mut others: Vec<_> = self.others.into_iter().map(start).collect();
+        let start = |(thread, task): (IoThread, Task)| thread.run(task);
+        let others: Vec<_> = self.others.into_iter().map(start).collect();
         let mut event_loop = self.event_loop;
         let outcome = event_loop.run();
         let outcome = others
-            .iter_mut()
-            .map(IoThread::join)
+            .into_iter()
+            .map(RunningTask::join)
             .fold(outcome, Result::and);
         let outcome = outcome.and_then(|()| event_loop.check_unused());
         drop(event_loop);

@@ -1,27 +1,29 @@
 //! Tracks a namespace's unflushed writes over all channels, so that a flush reports their loss.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use farblock_common::counters::Counter;
-use farblock_common::memory::CacheAligned;
+use farblock_common::memory::Words;
 
 use super::ChannelId;
 use crate::Error;
 
+/// The words in a cache line.
+const LINE: usize = 8;
+/// The index of the sum of the channels' counts up to which writes are durable, or counted as lost.
+const FLUSHED: usize = 0;
+/// The index of how often the target lost its cache while it held unflushed writes.
+const LOSSES: usize = 1;
+/// The index of how many of those losses a flush has reported.
+const REPORTED: usize = 2;
+
 /// A Flush on any queue covers every write of the namespace that completed before it was submitted
 /// (NVMe Base 2.0, section 7.1), so the counts of all channels are added up.
-pub(crate) struct FlushTracker {
-    /// For each channel, the writes that have completed into the target's volatile cache. Only that
-    /// channel stores to its count, so a write needs no atomic read-modify-write.
-    written: Box<[CacheAligned<Counter>]>,
-    /// The sum of `written` up to which writes are durable, or counted in `losses`.
-    flushed: AtomicU64,
-    /// How often the target lost its cache while it held unflushed writes.
-    losses: AtomicU64,
-    /// How many of those losses a flush has reported.
-    reported: AtomicU64,
-}
+///
+/// After the first cache line, each channel has one, for the writes that have completed into the
+/// target's volatile cache. Only that channel stores to its count, so a write needs no atomic
+/// read-modify-write. The layout is part of the format of a [`RecoveryState`](super::RecoveryState).
+#[derive(Debug)]
+pub(crate) struct FlushTracker(Words);
 
 /// A tracker's counts at the time when a flush was submitted.
 #[derive(Clone, Copy, Debug)]
@@ -31,59 +33,71 @@ pub(crate) struct FlushMark {
 }
 
 impl FlushTracker {
+    /// How many words a tracker for this many channels takes.
+    pub(super) const fn words(channels: u16) -> usize {
+        LINE * (1 + channels as usize)
+    }
+
     pub(super) fn new(channels: u16) -> Self {
-        Self {
-            written: (0..channels).map(|_| CacheAligned::default()).collect(),
-            flushed: AtomicU64::new(0),
-            losses: AtomicU64::new(0),
-            reported: AtomicU64::new(0),
-        }
+        Self(Words::new(Self::words(channels)))
+    }
+
+    /// A tracker that goes on from the counts in `words`.
+    pub(super) fn in_words(words: Words) -> Self {
+        Self(words)
     }
 
     fn written(&self) -> u64 {
-        self.written.iter().map(|count| count.0.get()).sum()
+        let counts = self.0[LINE..].iter().step_by(LINE);
+        counts.map(|count| count.load(Relaxed)).sum()
     }
 
     /// Counts a write that completed without FUA.
     pub fn record_write(&self, channel: ChannelId) {
-        self.written[channel.index()].0.increment();
+        let count = &self.0[LINE * (1 + channel.index())];
+        count.store(count.load(Relaxed) + 1, Relaxed);
+    }
+
+    /// Makes the next flush report the losses after this many.
+    pub(super) fn set_reported(&self, losses: u64) {
+        self.0[REPORTED].store(losses, SeqCst);
     }
 
     /// Records that the target has lost its cache. Returns true if that held unflushed writes.
     pub(super) fn record_cache_loss(&self) -> bool {
         let written = self.written();
-        let had_writes = written > self.flushed.load(SeqCst);
+        let had_writes = written > self.0[FLUSHED].load(SeqCst);
         if had_writes {
             // In this order, so that `needs_flush` is true throughout.
-            self.losses.fetch_add(1, SeqCst);
-            self.flushed.fetch_max(written, SeqCst);
+            self.0[LOSSES].fetch_add(1, SeqCst);
+            self.0[FLUSHED].fetch_max(written, SeqCst);
         }
         had_writes
     }
 
     /// True if there are unflushed writes, or a loss that no flush has reported.
     pub fn needs_flush(&self) -> bool {
-        self.written() > self.flushed.load(SeqCst)
-            || self.losses.load(SeqCst) > self.reported.load(SeqCst)
+        self.written() > self.0[FLUSHED].load(SeqCst)
+            || self.0[LOSSES].load(SeqCst) > self.0[REPORTED].load(SeqCst)
     }
 
     pub fn losses(&self) -> u64 {
-        self.losses.load(SeqCst)
+        self.0[LOSSES].load(SeqCst)
     }
 
     pub fn mark(&self) -> FlushMark {
         FlushMark {
             written: self.written(),
-            reported: self.reported.load(SeqCst),
+            reported: self.0[REPORTED].load(SeqCst),
         }
     }
 
     /// The result of a flush that the target has completed. Every flush that was submitted before
     /// a loss was reported fails, since any of them may have been meant for the lost writes.
     pub fn complete_flush(&self, mark: FlushMark) -> Result<(), Error> {
-        self.flushed.fetch_max(mark.written, SeqCst);
-        let losses = self.losses.load(SeqCst);
-        self.reported.fetch_max(losses, SeqCst);
+        self.0[FLUSHED].fetch_max(mark.written, SeqCst);
+        let losses = self.0[LOSSES].load(SeqCst);
+        self.0[REPORTED].fetch_max(losses, SeqCst);
         if losses > mark.reported {
             Err(Error::WritesLost)
         } else {

@@ -6,6 +6,7 @@ mod namespaces;
 mod notifier;
 mod path;
 mod range_locks;
+mod recovery;
 mod start;
 mod state;
 mod survey;
@@ -24,6 +25,7 @@ pub use self::path::PathId;
 pub(crate) use self::path::{Association, AssociationId, PathState, QueueStatus};
 use self::range_locks::SharedLocks;
 pub(crate) use self::range_locks::{LockOwner, RangeLock, RangeLocks};
+pub use self::recovery::RecoveryState;
 pub(crate) use self::state::VolumeState;
 pub(crate) use self::survey::{Readiness, Survey, Verdict};
 use crate::fabrics::ConnectParams;
@@ -57,6 +59,7 @@ pub struct Volume {
     /// `None` with one channel, which then owns the only lock table.
     range_locks: Option<Arc<SharedLocks>>,
     monitor: Monitor,
+    recovery: Option<Arc<RecoveryState>>,
     state: Mutex<VolumeState>,
 }
 
@@ -97,6 +100,10 @@ impl Volume {
         assert!(channels > 0, "a volume needs a channel");
         let urls = start::path_urls(url, &options.paths)?;
         let paths = Path::resolve_all(&urls, options)?;
+        let mut state = VolumeState::new(urls.len(), channels, options.read_only);
+        if let Some(recovery) = &options.recovery {
+            recovery.restore(&mut state, channels);
+        }
         Ok(Arc::new(Self {
             session_id: SessionId(session_id.as_u128()),
             span: debug_span!("session", id = %format_args!("{:08x}", session_id.as_fields().0)),
@@ -105,7 +112,8 @@ impl Volume {
             paths,
             channels: (0..channels).map(|_| ChannelNotifiers::default()).collect(),
             range_locks: (channels > 1).then(|| Arc::new(SharedLocks::new(channels))),
-            state: Mutex::new(VolumeState::new(urls.len(), channels, options.read_only)),
+            recovery: options.recovery.clone(),
+            state: Mutex::new(state),
         }))
     }
 
@@ -126,6 +134,10 @@ impl Volume {
 
     pub(crate) fn params(&self, path: PathId) -> &Arc<ConnectParams> {
         &self.paths[path.0].params
+    }
+
+    pub(crate) fn recovery(&self) -> Option<&RecoveryState> {
+        self.recovery.as_deref()
     }
 
     pub(crate) fn session_id(&self) -> SessionId {
@@ -189,6 +201,9 @@ impl Volume {
     pub(crate) fn update<T>(&self, change: impl FnOnce(&mut VolumeState) -> T) -> T {
         let mut state = self.lock();
         let result = change(&mut state);
+        if let Some(recovery) = &self.recovery {
+            recovery.save(&state);
+        }
         let channels = self.channels.iter().map(|channel| &channel.state);
         let controllers = self.paths.iter().map(|path| &path.controller);
         channels.chain(controllers).for_each(Notifier::notify);

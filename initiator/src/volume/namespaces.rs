@@ -10,6 +10,8 @@ use crate::admin::NamespaceInfo;
 pub(crate) struct NamespaceTable {
     entries: Vec<NamespaceEntry>,
     channels: u16,
+    /// If set, the first entry takes this instead of a new one.
+    pub(super) first_tracker: Option<Arc<FlushTracker>>,
     /// If set, every namespace is read-only whatever the target reports.
     pub read_only: bool,
 }
@@ -27,6 +29,7 @@ impl NamespaceTable {
         Self {
             entries: Vec::new(),
             channels,
+            first_tracker: None,
             read_only,
         }
     }
@@ -76,10 +79,11 @@ impl NamespaceTable {
         for info in found {
             let id = info.namespace.id;
             if !self.entries.iter().any(|old| old.info.namespace.id == id) {
+                let new = || Arc::new(FlushTracker::new(self.channels));
                 self.entries.push(NamespaceEntry {
                     info,
                     is_present: true,
-                    flushes: Arc::new(FlushTracker::new(self.channels)),
+                    flushes: self.first_tracker.take().unwrap_or_else(new),
                 });
             }
         }

@@ -111,7 +111,10 @@ impl VolumeState {
                 namespaces
                     .iter_mut()
                     .for_each(|info| info.cache_epoch = None);
-                self.namespaces.update(namespaces);
+                // A successor keeps its predecessor's epoch, to compare with an active path's.
+                if self.namespaces.entries().is_empty() {
+                    self.namespaces.update(namespaces);
+                }
                 self.begin_outage(now);
             }
             _ => self.connect_error = combine(&errors),

@@ -110,7 +110,9 @@ impl Ring for FakeRing {
             Op::Sync { file } => self.queue_job(caller, file, Job::Sync(Vec::new())),
             Op::Fallocate { file, range, .. } => self.queue_job(caller, file, Job::Erase(range)),
             Op::Readable(descriptor) => self.queue(move |world| world.watch(caller, descriptor)),
-            Op::FuseRegister(_) | Op::FuseCommitAndFetch { .. } => unreachable!("nothing mounts"),
+            Op::FuseRegister(_) | Op::FuseCommitAndFetch { .. } | Op::Ublk { .. } => {
+                unreachable!("no front end runs")
+            }
         }
     }
 

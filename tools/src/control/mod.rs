@@ -1,4 +1,4 @@
-//! The control socket of a target or a mount.
+//! The control socket of a target, a mount or a device.
 //!
 //! A client sends one line of JSON, such as `{"command":"status"}`, and gets one line back:
 //! `{"ok":...}` or `{"error":...}`. Only the socket's owner and root are answered.
@@ -23,7 +23,8 @@ use serde::{Deserialize, Serialize};
 use crate::failure::{Context, ErrorKind as FailureKind, Failure, Outcome};
 
 pub use paths::{
-    ProcessKind, find_mount, live_sockets, mount_point, new_mount_socket, new_target_socket,
+    ProcessKind, device_file, files, find_mount, live_sockets, mount_point, new_mount_socket,
+    new_target_socket,
 };
 pub use server::{Server, check_socket_path};
 

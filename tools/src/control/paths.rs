@@ -22,6 +22,7 @@ const MAX_SYMLINKS: u32 = 40;
 pub enum ProcessKind {
     Target,
     Mount,
+    Device,
 }
 
 impl ProcessKind {
@@ -29,6 +30,7 @@ impl ProcessKind {
         match self {
             Self::Target => "target-",
             Self::Mount => "mount-",
+            Self::Device => "device-",
         }
     }
 }
@@ -51,6 +53,11 @@ pub fn new_target_socket() -> Outcome<PathBuf> {
 /// Where the mount on `directory` is to listen.
 pub fn new_mount_socket(directory: &Path) -> Outcome<PathBuf> {
     Ok(make_directory()?.join(mount_socket_name(&mount_point(directory)?)))
+}
+
+/// The path, without an extension, of the socket and the records of the device that has this URL.
+pub fn device_file(url: &str) -> Outcome<PathBuf> {
+    Ok(make_directory()?.join(hashed_name(ProcessKind::Device, url.as_bytes())))
 }
 
 /// The socket of the live mount on `directory`. Root finds other users' too.
@@ -77,8 +84,8 @@ pub fn find_mount(directory: &Path) -> Outcome<PathBuf> {
         })
 }
 
-/// The sockets of the user's live targets or mounts. Those of dead ones are removed on the way.
-pub fn live_sockets(kind: ProcessKind) -> Vec<PathBuf> {
+/// The user's files that belong to this kind of process.
+pub fn files(kind: ProcessKind) -> Vec<PathBuf> {
     let user = geteuid().as_raw();
     let candidates = directories(user)
         .into_iter()
@@ -87,7 +94,7 @@ pub fn live_sockets(kind: ProcessKind) -> Vec<PathBuf> {
         .filter_map(|directory| fs::read_dir(directory).ok())
         .flatten()
         .flatten();
-    let mut sockets: Vec<PathBuf> = entries
+    let mut files: Vec<PathBuf> = entries
         .filter(|entry| {
             entry
                 .file_name()
@@ -96,6 +103,13 @@ pub fn live_sockets(kind: ProcessKind) -> Vec<PathBuf> {
         })
         .map(|entry| entry.path())
         .collect();
+    files.sort();
+    files
+}
+
+/// The sockets of the user's live targets or mounts. Those of dead ones are removed on the way.
+pub fn live_sockets(kind: ProcessKind) -> Vec<PathBuf> {
+    let mut sockets = files(kind);
     sockets.retain(|socket| {
         let is_dead = !socket.exists() || is_stale(socket);
         if is_dead {
@@ -103,7 +117,6 @@ pub fn live_sockets(kind: ProcessKind) -> Vec<PathBuf> {
         }
         !is_dead
     });
-    sockets.sort();
     sockets
 }
 
@@ -134,12 +147,12 @@ fn resolve(resolved: &mut PathBuf, path: &Path, links: &mut u32) -> io::Result<(
 }
 
 fn mount_socket_name(mount_point: &Path) -> String {
-    let digest = Uuid::new_v5(&Uuid::NAMESPACE_URL, mount_point.as_os_str().as_bytes());
-    format!(
-        "{}{:016x}.sock",
-        ProcessKind::Mount.prefix(),
-        digest.as_u64_pair().0
-    )
+    hashed_name(ProcessKind::Mount, mount_point.as_os_str().as_bytes()) + ".sock"
+}
+
+fn hashed_name(kind: ProcessKind, key: &[u8]) -> String {
+    let digest = Uuid::new_v5(&Uuid::NAMESPACE_URL, key);
+    format!("{}{:016x}", kind.prefix(), digest.as_u64_pair().0)
 }
 
 fn users_with_mounts() -> Vec<u32> {

@@ -1,12 +1,9 @@
 //! `farblock mount`, and the process that it leaves running.
 
-mod daemon;
 pub mod helper;
 mod identity;
-mod retry;
 mod settings;
 pub mod status;
-mod threads;
 pub mod unmount;
 
 use std::path::{Path, PathBuf};
@@ -27,7 +24,7 @@ use self::status::{MountStatus, ThreadStatus};
 use crate::connection::connect_failure;
 use crate::control::{self, Server};
 use crate::failure::{Context, Failure, Outcome};
-use crate::{limits, logging, output, signals};
+use crate::{daemon, limits, logging, output, retry, signals};
 
 /// How long the process of a mount that has just been unmounted gets to leave.
 const PREVIOUS_MOUNT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -210,9 +207,7 @@ impl MountService {
             uptime_s: self.started.elapsed().as_secs_f64(),
             fuse_transport: self.control.transport(),
             session: self.monitor.status(),
-            threads: (self.monitor.counters_by_thread())
-                .map(|counters| ThreadStatus { counters })
-                .collect(),
+            threads: ThreadStatus::all(&self.monitor),
         }
     }
 

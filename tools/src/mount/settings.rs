@@ -9,11 +9,10 @@ use farblock_common::units::parse_duration;
 use farblock_initiator::fuse::{MountOptions, ThreadedSession, is_uring_enabled};
 use farblock_initiator::{ConnectError, Options, Url, Uuid};
 
-use super::threads::Threads;
-
 use crate::cli;
 use crate::connection::Connection;
 use crate::failure::{Failure, Outcome};
+use crate::threads::Threads;
 
 /// Options for mount(8) itself, or that can change nothing about a disk's file.
 const IGNORED_OPTIONS: &str = "defaults auto noauto nofail _netdev comment user users nouser owner noowner \
@@ -128,8 +127,8 @@ impl MountSettings {
     }
 
     pub fn connect(&self, url: &Url, options: &Options) -> Result<ThreadedSession, ConnectError> {
-        self.threads
-            .connect(url, options, self.connection.nr_io_queues)
+        let attempt = |threads| ThreadedSession::connect(url, options, threads);
+        self.threads.connect(self.connection.nr_io_queues, attempt)
     }
 
     pub fn retry(&self) -> Duration {

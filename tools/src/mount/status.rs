@@ -5,7 +5,7 @@ use std::path::Path;
 use farblock_common::shell::Word;
 use farblock_common::units::format_size;
 use farblock_initiator::fuse::FuseTransport;
-use farblock_initiator::{Counters, Namespace, PathStatus, State, Status, Url};
+use farblock_initiator::{Counters, Monitor, Namespace, PathStatus, State, Status, Url};
 use serde::{Deserialize, Serialize};
 
 use super::MountRequest;
@@ -27,10 +27,17 @@ pub struct MountStatus {
     pub threads: Vec<ThreadStatus>,
 }
 
-/// One of a mount's I/O threads.
+/// One of a mount's or a device's I/O threads.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ThreadStatus {
     pub counters: Counters,
+}
+
+impl ThreadStatus {
+    pub fn all(monitor: &Monitor) -> Vec<Self> {
+        let counters = monitor.counters_by_thread();
+        counters.map(|counters| Self { counters }).collect()
+    }
 }
 
 /// Asks the mount on a directory.
@@ -47,17 +54,31 @@ pub fn query(socket: &Path) -> Outcome<MountStatus> {
 
 /// The status as text.
 pub fn render(mount: &MountStatus) -> String {
-    let session = &mount.session;
+    let uptime = output::uptime(mount.uptime_s);
+    let title = format!("{} (process {}, up {uptime})", mount.directory, mount.pid);
+    let threads = format!(
+        "{}, by {}",
+        mount.threads.len().max(1),
+        mount.fuse_transport
+    );
+    let rows =
+        [("mount", title)]
+            .into_iter()
+            .chain(session_rows(&mount.session, "  file", threads));
+    output::table(rows.map(|(name, value)| [name.into(), value]))
+}
+
+/// The rows that a mount and a device have in common. Each namespace's is called `label`.
+pub fn session_rows(
+    session: &Status,
+    label: &'static str,
+    threads: String,
+) -> Vec<(&'static str, String)> {
     let state = match (session.state, &session.last_error) {
         (state, Some(error)) if state != State::Connected => format!("{state}: {error}"),
         (state, _) => state.to_string(),
     };
-    let uptime = output::uptime(mount.uptime_s);
     let head = [
-        (
-            "mount",
-            format!("{} (process {}, up {uptime})", mount.directory, mount.pid),
-        ),
         ("  url", Word(&session.url).to_string()),
         (
             "  address",
@@ -72,20 +93,13 @@ pub fn render(mount: &MountStatus) -> String {
     let files = session
         .namespaces
         .iter()
-        .map(|namespace| ("  file", file(namespace)));
+        .map(|namespace| (label, file(namespace)));
     let negotiated = [
         (
             "  queues",
             format!("{} of {} entries", session.io_queues, session.queue_size),
         ),
-        (
-            "  threads",
-            format!(
-                "{}, by {}",
-                mount.threads.len().max(1),
-                mount.fuse_transport
-            ),
-        ),
+        ("  threads", threads),
         ("  extensions", output::list(session.extensions.names())),
     ];
     let device = session
@@ -93,14 +107,13 @@ pub fn render(mount: &MountStatus) -> String {
         .iter()
         .map(|it| ("  device", output::device(it)));
     let work = output::io_rows(&session.counters, &session.latency);
-    let rows = head
-        .into_iter()
+    head.into_iter()
         .chain(paths)
         .chain(files)
         .chain(negotiated)
         .chain(device)
-        .chain(work);
-    output::table(rows.map(|(name, value)| [name.into(), value]))
+        .chain(work)
+        .collect()
 }
 
 fn path(path: &PathStatus) -> String {

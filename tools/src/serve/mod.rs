@@ -2,7 +2,6 @@
 
 pub mod args;
 mod check;
-mod notify;
 mod requests;
 mod service;
 mod settings;
@@ -19,10 +18,10 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use self::args::ServeArgs;
-use self::notify::notify;
 use self::service::Service;
 use crate::control::{self, ProcessKind};
 use crate::failure::{Context, Outcome};
+use crate::notify::notify;
 use crate::{limits, logging, metrics, output, signals, wording};
 
 pub fn run(args: ServeArgs) -> Outcome {

@@ -1,4 +1,4 @@
-//! `farblock status`: what the user's targets and mounts are doing.
+//! `farblock status`: what the user's targets, mounts and devices are doing.
 
 mod target;
 mod watch;
@@ -7,8 +7,10 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use farblock_initiator::ublk::DeviceId;
 use serde::Serialize;
 
+use crate::attach::status::{self as device, DeviceStatus};
 use crate::control::{self, ProcessKind};
 use crate::failure::Outcome;
 use crate::mount::status::{self as mount, MountStatus};
@@ -20,7 +22,7 @@ const SAMPLE_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Debug, clap::Args)]
 pub struct StatusArgs {
-    /// A mount point. Without it or --control, all your targets and mounts are shown.
+    /// A mount point or a device. Without it or --control, all your targets, mounts and devices are shown.
     #[arg(value_name = "DIR", conflicts_with = "control")]
     directory: Option<PathBuf>,
 
@@ -37,11 +39,16 @@ pub struct StatusArgs {
 struct AllStatus {
     targets: Vec<ServiceStatus>,
     mounts: Vec<MountStatus>,
+    devices: Vec<DeviceStatus>,
 }
 
 pub fn run(args: StatusArgs) -> Outcome {
     if args.watch {
         return watch::run(|| args.query());
+    }
+    if let Some(id) = args.device() {
+        let status = device::query_device(id)?;
+        return output::report(&status, || device::render(&status));
     }
     match (&args.directory, &args.control) {
         (Some(directory), _) => {
@@ -57,9 +64,17 @@ pub fn run(args: StatusArgs) -> Outcome {
 }
 
 impl StatusArgs {
+    fn device(&self) -> Option<DeviceId> {
+        device::device_at(self.directory.as_ref()?)
+    }
+
     /// What the arguments select. Of all that run, those that do not answer are left out.
     fn query(&self) -> Outcome<AllStatus> {
         let mut status = AllStatus::default();
+        if let Some(id) = self.device() {
+            status.devices.push(device::query_device(id)?);
+            return Ok(status);
+        }
         match (&self.directory, &self.control) {
             (Some(directory), _) => status.mounts.push(mount::query_directory(directory)?),
             (None, Some(socket)) => status.targets.push(query_status(socket)?),
@@ -79,6 +94,9 @@ fn query_all() -> (AllStatus, Outcome) {
             mount::query,
             &mut outcome,
         ),
+        devices: device::query_all()
+            .filter_map(|status| status.map_err(|failure| outcome = Err(failure)).ok())
+            .collect(),
     };
     (all, outcome)
 }
@@ -90,6 +108,7 @@ fn list() -> Outcome {
         let targets = all.targets.iter().map(render_with_rates);
         let blocks: Vec<_> = targets
             .chain(all.mounts.iter().map(mount::render))
+            .chain(all.devices.iter().map(device::render))
             .collect();
         if blocks.is_empty() && outcome.is_ok() {
             return "No target or mount of yours is running.".into();

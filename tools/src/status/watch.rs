@@ -10,6 +10,7 @@ use farblock_common::counters::{Counters, Histogram};
 use farblock_common::units::{format_duration, format_size};
 
 use super::AllStatus;
+use crate::attach::status::DeviceStatus;
 use crate::failure::Outcome;
 use crate::{output, wording};
 
@@ -83,6 +84,13 @@ fn samples(status: &AllStatus) -> [Samples; 3] {
             session.latency,
         );
         mounts.insert((mount.pid, String::new(), 0), sample);
+    }
+    for device in &status.devices {
+        if let DeviceStatus::Served(device) = device {
+            let (name, session) = (&device.block_device, &device.session);
+            let sample = sample(name, &session.state, session.counters, session.latency);
+            mounts.insert((device.pid, String::new(), 0), sample);
+        }
     }
     [volumes, hosts, mounts]
 }

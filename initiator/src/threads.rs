@@ -1,11 +1,10 @@
-//! Connects a volume with a channel on each of several threads, for a mount to serve.
+//! Connects a volume with a channel on each of several threads, for a front end to serve.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::task::Waker;
 use std::thread::{self, JoinHandle};
 
-use super::MountError;
 use crate::block::{BlockChannel, Channel, Reactor, Volume};
 use crate::{ConnectError, ConnectErrorKind, Monitor, Options, Session, Url, system};
 
@@ -17,8 +16,8 @@ const MIN_URING_BUFFERS: usize = 8 << 20;
 /// A session on the calling thread, and further threads with a channel each.
 #[derive(Debug)]
 pub struct ThreadedSession {
-    pub(super) first: Session,
-    pub(super) others: Vec<IoThread>,
+    pub(crate) first: Session,
+    pub(crate) others: Vec<IoThread>,
 }
 
 impl ThreadedSession {
@@ -47,6 +46,10 @@ impl ThreadedSession {
         })
     }
 
+    pub(crate) fn threads(&self) -> u16 {
+        u16::try_from(1 + self.others.len()).expect("given as a u16")
+    }
+
     /// See [`Session::monitor`].
     pub fn monitor(&self) -> Monitor {
         self.first.monitor()
@@ -61,14 +64,14 @@ impl From<Session> for ThreadedSession {
 }
 
 /// What a thread does with its channel, once that is connected.
-pub(super) type Task = Box<dyn FnOnce(Reactor, Channel) -> Result<(), MountError> + Send>;
+type Task = Box<dyn FnOnce(Reactor, Channel) + Send>;
 
 /// A thread that keeps its channel connected until it is given a task. Dropping it before that ends it.
 #[derive(Debug)]
-pub(super) struct IoThread {
+pub(crate) struct IoThread {
     pub waker: Waker,
     tasks: Option<Sender<Task>>,
-    thread: Option<JoinHandle<Result<(), MountError>>>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl IoThread {
@@ -80,9 +83,9 @@ impl IoThread {
             let parts = Reactor::new().and_then(|it| Ok((Channel::open(&volume, &it)?, it)));
             let waker = parts.as_ref().map(|(_, reactor)| reactor.waker());
             let _ = report.send(waker.map_err(ConnectError::clone));
-            parts.map_or(Ok(()), |(channel, reactor)| {
-                await_task(channel, reactor, &received)
-            })
+            if let Ok((channel, reactor)) = parts {
+                await_task(channel, reactor, &received);
+            }
         };
         let thread = thread::Builder::new()
             .name(format!("farblock-io{index}"))
@@ -97,39 +100,52 @@ impl IoThread {
         })
     }
 
-    pub fn run(&mut self, task: Task) {
+    pub fn run<T: Send + 'static>(
+        mut self,
+        task: impl FnOnce(Reactor, Channel) -> T + Send + 'static,
+    ) -> RunningTask<T> {
+        let (report, result) = mpsc::channel();
+        let task: Task = Box::new(move |reactor, channel| _ = report.send(task(reactor, channel)));
         self.tasks.take().map(|tasks| tasks.send(task));
         self.waker.wake_by_ref();
-    }
-
-    /// The result of the thread's task.
-    pub fn join(&mut self) -> Result<(), MountError> {
-        self.tasks = None;
-        self.waker.wake_by_ref();
-        let ended = self.thread.take().map(JoinHandle::join);
-        ended.map_or(Ok(()), |it| {
-            it.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
+        RunningTask {
+            thread: self,
+            result,
+        }
     }
 }
 
 impl Drop for IoThread {
     fn drop(&mut self) {
-        let _ = self.join();
+        self.tasks = None;
+        self.waker.wake_by_ref();
+        if let Some(Err(panic)) = self.thread.take().map(JoinHandle::join) {
+            std::panic::resume_unwind(panic);
+        }
+    }
+}
+
+/// A thread that has been given its task.
+pub(crate) struct RunningTask<T> {
+    thread: IoThread,
+    result: Receiver<T>,
+}
+
+impl<T> RunningTask<T> {
+    /// Waits for the thread to end, and returns the task's result.
+    pub fn join(self) -> T {
+        drop(self.thread);
+        self.result.recv().expect("the thread has run its task")
     }
 }
 
 /// Parameters are dropped in reverse order, and a reactor must go before its channel.
-fn await_task(
-    mut channel: Channel,
-    mut reactor: Reactor,
-    tasks: &Receiver<Task>,
-) -> Result<(), MountError> {
+fn await_task(mut channel: Channel, mut reactor: Reactor, tasks: &Receiver<Task>) {
     loop {
         match tasks.try_recv() {
             Ok(task) => return task(reactor, channel),
             Err(TryRecvError::Empty) => channel.wait(&mut reactor, None),
-            Err(TryRecvError::Disconnected) => return Ok(()),
+            Err(TryRecvError::Disconnected) => return,
         }
     }
 }

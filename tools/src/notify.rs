@@ -1,4 +1,4 @@
-//! Tells a service manager how the target is doing, as sd_notify(3) describes.
+//! Tells a service manager how the process is doing, as sd_notify(3) describes.
 
 use std::ffi::OsStr;
 use std::os::linux::net::SocketAddrExt;

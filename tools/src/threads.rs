@@ -1,10 +1,10 @@
-//! How many threads a mount has, and where they run.
+//! How many threads a mount or a device has, and where they run.
 
 use std::{env, thread};
 
+use farblock_initiator::ConnectError;
 use farblock_initiator::ConnectErrorKind::{Local, Unsupported};
 use farblock_initiator::fuse::ThreadedSession;
-use farblock_initiator::{ConnectError, Options, Url};
 
 use crate::values::{CpuList, cpu_list};
 
@@ -27,35 +27,34 @@ impl Threads {
         self.cpus.as_ref().map_or(&[], |list| &list.0)
     }
 
-    /// `io_queues` is the number that the user asked for, if any.
+    /// `io_queues` is the number that the user asked for, if any. `attempt` connects a number of threads.
     pub fn connect(
         &self,
-        url: &Url,
-        options: &Options,
         io_queues: Option<u16>,
+        attempt: impl Fn(u16) -> Result<ThreadedSession, ConnectError>,
     ) -> Result<ThreadedSession, ConnectError> {
         let listed = self
             .cpus
             .as_ref()
             .map(|list| at_most(MAX_THREADS, list.0.len()));
         if let Some(threads) = self.threads.or(listed) {
-            return ThreadedSession::connect(url, options, threads);
+            return attempt(threads);
         }
         let divides_queues =
             |threads: &u16| io_queues.is_none_or(|all| all.is_multiple_of(*threads));
         let threads = (1..=default_threads()).rfind(divides_queues).unwrap_or(1);
-        match ThreadedSession::connect(url, options, threads) {
+        match attempt(threads) {
             // The locked memory or the target's queues may be enough for one.
             Err(error) if threads > 1 && matches!(error.kind(), Local | Unsupported) => {
                 tracing::debug!(%error, "trying again with one thread");
-                ThreadedSession::connect(url, options, 1)
+                attempt(1)
             }
             result => result,
         }
     }
 }
 
-/// Half the cores, since the programs that use the mount need as much time as it does.
+/// Half the cores, since the programs that use the volume need as much time as it does.
 fn default_threads() -> u16 {
     let given = env::var("FARBLOCK_MOUNT_THREADS")
         .ok()

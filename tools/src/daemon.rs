@@ -34,13 +34,13 @@ pub fn spawn() -> Outcome {
             .stdout(Stdio::piped())
             .spawn()
     });
-    let mut daemon = started.context("cannot start the mount's process; try -f")?;
+    let mut daemon = started.context("cannot start the background process; try -f")?;
     let mut printed = Vec::new();
     if let Some(pipe) = daemon.stdout.take() {
         BufReader::new(pipe).read_until(READY, &mut printed)?;
     }
     let is_ready = printed.pop_if(|last| *last == READY).is_some();
-    // The mount stands, even if nobody reads this.
+    // The volume stays in use, even if nobody reads this.
     let _ = io::stdout().write_all(&printed);
     if is_ready {
         return Ok(());
@@ -49,7 +49,7 @@ pub fn spawn() -> Outcome {
     match status.code() {
         Some(code) => process::exit(code),
         None => Err(Failure::new(format_args!(
-            "the mount's process ended early, with {status}"
+            "the background process ended early, with {status}"
         ))),
     }
 }
