@@ -1,6 +1,7 @@
 //! End-to-end tests on real verbs and against Linux's NVMe drivers. `tools/test --lab` runs them.
 
 mod allocation;
+mod attach;
 mod bad_input;
 mod bundles;
 mod cards;

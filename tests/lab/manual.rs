@@ -7,6 +7,7 @@ use farblock_tests::{Process, Sandbox, Transport, in_lab, wait_for, wait_until};
 const README: &str = include_str!("../../README.md");
 const WALKTHROUGH: &str = include_str!("../../docs/walkthrough.md");
 const RECIPES: &str = include_str!("../../docs/recipes.md");
+const ATTACH: &str = include_str!("../../docs/attach.md");
 const SAMPLE: &str = include_str!("../../packaging/farblock.toml");
 
 /// The commands that build, which the lab cannot. `tools/test` has run the first two on its way here,
@@ -84,6 +85,7 @@ impl SystemdContainer {
         sandbox.sh(&format!(
             "ln -s '{package}' .; mkdir dpkg units; touch fstab dpkg/status; cd units
              ln -s /usr/lib/systemd/system/farblock.service .
+             ln -s /usr/lib/systemd/system/farblock-attach@.service .
              for target in sysinit basic multi-user network-online; do echo [Unit] >$target.target; done
              mkdir farblock.service.d
              printf '[Service]\\nStandardOutput=append:/run/farblock/log' >farblock.service.d/log.conf"
@@ -188,12 +190,43 @@ mod long {
         machine.run("dpkg --admindir=$PWD/dpkg --purge farblock; ! pidof farblock");
     }
 
+    mod since_6_12 {
+        use super::*;
+
+        #[test]
+        fn the_package_keeps_a_device_through_a_kill_and_a_restart() {
+            let machine = SystemdContainer::boot();
+            machine.sandbox.load_ublk();
+            let service = blocks(ATTACH)
+                .into_iter()
+                .find(|it| it.contains("systemctl enable"));
+            let service = service
+                .unwrap()
+                .replace("rdma://storage", "tcp://127.0.0.1");
+            machine.run(&format!(
+                "apt-get install ./farblock_*.deb
+                 farblock serve data.img --size 32M >/dev/null 2>/run/farblock/log & target=$!
+                 {service}
+                 unit=farblock-attach@data; disk=$(echo /dev/disk/by-id/farblock-*)
+                 mkfs.ext4 -q $disk; mkdir files; mount $disk files
+                 systemctl kill --signal KILL $unit; echo killed >files/log; sync files/log
+                 systemctl restart $unit; echo restarted >>files/log; sync files/log
+                 [ $(systemctl show --property MainPID --value $unit) != 0 ]
+                 umount files; systemctl stop $unit; [ ! -L $disk ]
+                 kill $target; wait $target; e2fsck -fn data.img"
+            ));
+            let log = machine.sandbox.sh("debugfs -R 'cat /log' data.img");
+            assert_eq!(log, "killed\nrestarted\n");
+        }
+    }
+
     #[test]
     fn a_file_system_grows_as_the_recipe_says() {
         let sandbox = Sandbox::new();
         let target = sandbox.serve(Transport::Tcp, "disk.img --size 32M");
         let mount = sandbox.mount(&target.url(), "");
-        let [create, grow, remove, ..] = &blocks(RECIPES)[..] else {
+        let (_, on_a_mount) = RECIPES.split_once("### Without ublk").unwrap();
+        let [create, grow, remove, ..] = &blocks(on_a_mount)[..] else {
             panic!("the recipes have too few commands");
         };
         let file = mount.file();

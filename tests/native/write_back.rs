@@ -129,4 +129,45 @@ mod long {
     fn a_small_machine_writes_back_by_io_uring() {
         a_buffered_write_of_four_times_the_memory_completes("latest");
     }
+
+    /// Twice the machine's memory goes through ext4 on an attached volume, over RDMA, and each end is
+    /// killed on the way.
+    fn a_small_machine_writes_back_through_ublk(kernel: &str) {
+        let script = r#"
+            cd /tmp; mkdir files; modprobe ublk_drv; url=rdma://$RDMA_ADDR/disk
+            serve() {
+              farblock serve "$OUT/disk.img" --threads 1 --buffer-memory 16M \
+                --listen rdma://$RDMA_ADDR --allow-any-host >/dev/null & target=$!
+            }
+            attach() { farblock attach $url -f --retry 60 --keep-alive-tmo 60 & daemon=$!; }
+            written() { until [ "$(stat -c %s files/big 2>/dev/null || echo 0)" -gt $1 ]; do sleep 1; done; }
+            serve; attach
+            until [ -L /dev/disk/by-id/farblock-* ]; do sleep 1; done
+            mkfs.ext4 -q /dev/ublkb0; mount /dev/ublkb0 files
+            dd if=/dev/zero of=files/big bs=1M count=400 conv=fsync & writer=$!
+            written 130000000; kill -9 $target; wait $target || true; serve
+            written 260000000; kill -9 $daemon; wait $daemon || true; attach
+            wait $writer
+            echo whole >files/last; umount files; farblock detach $url
+            ! dmesg | grep -E 'oom-kill|I/O error|blocked for more'"#;
+        let sandbox = Sandbox::new();
+        sandbox.sh("truncate -s 800M disk.img");
+        let machine = format!("--kernel {kernel} --cpus 1 --memory 200M");
+        farblock_tests::lab::run(&sandbox, &machine, script);
+        let files = sandbox.sh("e2fsck -fn disk.img >&2; debugfs -R 'cat /last' disk.img; debugfs -R 'stat /big' disk.img");
+        assert!(
+            files.starts_with("whole\n") && files.contains(&format!("Size: {}", 400 * MIB)),
+            "{files}"
+        );
+    }
+
+    #[test]
+    fn a_small_machine_writes_back_through_ublk_on_6_12() {
+        a_small_machine_writes_back_through_ublk("6.12");
+    }
+
+    #[test]
+    fn a_small_machine_writes_back_through_ublk_on_the_latest() {
+        a_small_machine_writes_back_through_ublk("latest");
+    }
 }

@@ -20,6 +20,7 @@ mod cable;
 pub mod ceph;
 pub mod channels;
 mod control;
+mod device;
 pub mod faults;
 pub mod fio;
 pub mod lab;
@@ -42,6 +43,7 @@ mod transport;
 mod wait;
 
 pub use cable::Cable;
+pub use device::Device;
 pub use ledger::Ledger;
 pub use mount::{Mount, has_fuse_uring};
 pub use process::{CommandOutput, Process};

@@ -53,7 +53,7 @@ def _source(rig: Rig, export: Export) -> str:
     return f"--host-traddr {rig.options.source}" if wanted else ""
 
 
-def _connection(rig: Rig, export: Export) -> str:
+def connection(rig: Rig, export: Export) -> str:
     url = f"{export.transport}://{rig.host}:{export.port}/{export.nqn}"
     return f"{shlex.quote(url)} --hostnqn {HOST_NQN} {_source(rig, export)}"
 
@@ -67,7 +67,7 @@ class Mount:
         return f"farblock mount {self.options}".strip() + f"; {loads.Fio.SETTINGS}"
 
     def attach(self, rig: Rig, export: Export) -> AbstractContextManager[Attachment]:
-        connection = _connection(rig, export)
+        connection = connection(rig, export)
         return _mounted(rig, f"{rig.farblock} mount {connection} DIR -f {self.options}")
 
 
@@ -112,7 +112,7 @@ class Bench:
     @contextmanager
     def attach(self, rig: Rig, export: Export) -> Iterator[Attachment]:
         pin = f"taskset -c {rig.cores[1]}" if self.one_core else ""
-        start = f"{pin} {rig.farblock} bench {_connection(rig, export)} {self.options}"
+        start = f"{pin} {rig.farblock} bench {connection(rig, export)} {self.options}"
         yield Attachment(loads.FarblockBench(start), rig.initiator)
 
 

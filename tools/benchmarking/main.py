@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import (
+    attach,
     ceph,
     chart,
     comparisons,
@@ -64,6 +65,7 @@ def _prepare(options: Options) -> None:
 
 def _measure_here(options: Options, names: list[str]) -> Report:
     known = comparisons.over_tcp(options) | comparisons.over_rdma(options)
+    known |= attach.comparisons(options)
     chosen: dict[str, comparisons.Comparison] = {}
     for name in filter(known.__contains__, names):
         chosen |= comparisons.in_both_ways(name, known[name])

@@ -13,7 +13,8 @@ BUILD = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "build")
 
 NEED_SPDK = ("target-disk", "target", "initiator")
 OVER_TCP = ("mount", "cache", "ceiling", "disk", "threads", *NEED_SPDK, "footprint")
-OVER_RDMA = ("rdma-target", "rdma-stack", "rdma-mount", "one-sided", "slots")
+ATTACH = ("attach-loop", "attach-nvme")
+OVER_RDMA = ("rdma-target", "rdma-stack", "rdma-mount", "one-sided", "slots", *ATTACH)
 NEED_ROOT = ("pool", "snapshot", "limits")
 ON_A_NODE = (*NEED_ROOT, "copy", "ceph")
 GROUPS = {"tcp": OVER_TCP, "node": ON_A_NODE, "rdma": OVER_RDMA, "latest": ("fuse-uring",)}
@@ -45,7 +46,9 @@ JSON and a chart. Without a name, every comparison runs, which takes about 45 mi
   rdma-mount    fio through our mount, against nbdfuse and nbdkit
   one-sided     one-sided reads, against --no-extensions
   slots         write slots, against --no-extensions
-  rdma          these five; without --address they run in tools/lab
+  attach-loop   fio on farblock attach, against a loop device on our mount
+  attach-nvme   the same against Linux's host, on our target
+  rdma          these seven; without --address they run in tools/lab
 
   fuse-uring    our mount by io_uring, against our mount by /dev/fuse; unless this
                 kernel has that switched on, it runs in tools/lab on the latest
@@ -205,7 +208,7 @@ def parse() -> Options:
         parser.error("--baseline works on one machine only")
     if given.baseline:
         # The first one's farblock side is that of `mount`. The others need options of this build.
-        left_out = ("ceiling", "cache", "threads", "fuse-uring")
+        left_out = ("ceiling", "cache", "threads", "fuse-uring", *ATTACH)
         names = [name for name in names if name not in left_out]
     given.names, given.build = names, not given.binary
     given.binary = given.binary or BUILD / "release/farblock"
