@@ -25,17 +25,17 @@ fn linux_survives(faults: &[Option<Fault>]) {
     assert_eq!(paths[1].disks().len(), 1);
     for &fault in faults {
         let victim = owner(&gateways, "disk");
-        paths.iter().for_each(Host::wait_until_live);
+
         for (index, path) in paths.iter().enumerate() {
             let state = if index == victim {
                 "optimized"
             } else {
                 "inaccessible"
             };
-            let log = sandbox
-                .json(&format!("nvme ana-log {} -o json", path.device()))
-                .to_string();
-            assert!(log.contains(&format!("\"{state}\"")), "{log}");
+            wait_until("the path to be back, in its ANA state", || {
+                let log = sandbox.try_sh(&format!("nvme ana-log {} -o json", path.device()));
+                log.stdout.contains(&format!("\"{state}\""))
+            });
         }
         match fault {
             Some(fault) => gateways[victim].suffer(fault),

@@ -146,7 +146,7 @@ impl Gateway {
 
     fn rule(&self, verb: &str) -> String {
         format!(
-            "ip rule {verb} pref 10 uidrange {0}-{0} to {ADDRESS} blackhole",
+            "ip rule {verb} pref 5 uidrange {0}-{0} to {ADDRESS} blackhole",
             self.user
         )
     }
@@ -178,7 +178,8 @@ impl Gateway {
             });
         }
         wait_until("the gateway to be a standby", || {
-            self.volume(volume)["ana_state"] == "inaccessible"
+            let status = self.volume(volume);
+            status["ana_state"] == "inaccessible" && status["trouble"].is_null()
         });
     }
 }

@@ -43,7 +43,10 @@ impl Backend for RbdBackend {
     }
 
     fn fault(&self) -> Option<VolumeFault> {
-        self.has_shrunk().then_some(VolumeFault::Truncated)
+        // A host that came now would be sent away again when the image is opened anew.
+        let awaits_reopening = self.is_abandoned() && self.image().is_ok();
+        (awaits_reopening.then_some(VolumeFault::Missing))
+            .or(self.has_shrunk().then_some(VolumeFault::Truncated))
     }
 
     fn space(&self) -> Space {

@@ -68,18 +68,29 @@ impl Follower {
     fn round(&mut self, manager: &Arc<Manager>) -> Result<(), Error> {
         self.close_abandoned(manager);
         let gateway = manager.gateways.get(&self.url)?;
-        let instance = gateway.store().client.instance();
         let revision = gateway.next_revision(INTERVAL);
+        // The heartbeat says why it has ended.
+        self.apply(manager, &gateway, revision)
+            .or_else(|error| gateway.has_ended().then_some(()).ok_or(error))
+    }
+
+    fn apply(
+        &mut self,
+        manager: &Arc<Manager>,
+        gateway: &Arc<Gateway>,
+        revision: u64,
+    ) -> Result<(), Error> {
+        let instance = gateway.store().client.instance();
         if gateway.has_ended() {
             return Ok(());
         }
         if manager.ceph_pool.as_ref() == Some(&self.url)
             && self.settled != Some((instance, revision))
         {
-            self.settled = apply_entries(manager, &gateway)?.then_some((instance, revision));
+            self.settled = apply_entries(manager, gateway)?.then_some((instance, revision));
         }
         let volumes = self.open_volumes(manager);
-        apply_evictions(manager, &gateway, &volumes)?;
+        apply_evictions(manager, gateway, &volumes)?;
         for volume in volumes {
             // The upkeep reports a failure.
             volume
