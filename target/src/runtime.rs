@@ -91,18 +91,18 @@ impl Runtime {
     }
 
     /// Makes it a standby if the subsystem has no controller, and so no I/O. Returns whether it did.
-    pub fn stand_by_if_unused(&self, subsystem: &Subsystem) -> bool {
-        self.shared.with_registry(|registry| {
-            let is_unused = registry.controllers.count(&subsystem.nqn) == 0;
-            if is_unused {
-                registry.stand_by(subsystem, "");
-            }
-            is_unused
-        })
+    /// While the volume is kept for its last owner, that must be among the hosts that are `elsewhere`.
+    pub fn stand_by_if_unused(
+        &self,
+        subsystem: &Subsystem,
+        elsewhere: &[Nqn],
+        now: Instant,
+    ) -> bool {
+        (self.shared).with_registry(|it| it.stand_by_if_unused(subsystem, elsewhere, now))
     }
 
     /// The hosts that have a controller of a subsystem, with or without I/O queues.
-    pub(crate) fn connected_hosts(&self, subsystem: &Subsystem) -> Vec<Nqn> {
+    pub fn connected_hosts(&self, subsystem: &Subsystem) -> Vec<Nqn> {
         (self.shared).with_registry(|registry| registry.controllers.connected_hosts(&subsystem.nqn))
     }
 

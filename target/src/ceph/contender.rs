@@ -148,12 +148,16 @@ impl Contender {
         fetched.inspect(|()| info!("{}: this gateway owns it now", self.name))
     }
 
-    /// Returns false, and changes nothing, if a host has come meanwhile.
+    /// Returns false, and changes nothing, if a host has come meanwhile or the last owner still may.
     fn stand_by_if_unused(&self) -> bool {
+        let roster = self.membership.roster();
+        let users = roster.users(&self.backend.url.image);
+        let elsewhere: Vec<_> = users.flat_map(|(_, hosts)| hosts).cloned().collect();
         let mut is_active = lock(&self.is_active);
-        let is_unused = self
-            .subsystem()
-            .is_none_or(|it| self.runtime.stand_by_if_unused(&it));
+        let is_unused = self.subsystem().is_none_or(|it| {
+            self.runtime
+                .stand_by_if_unused(&it, &elsewhere, Instant::now())
+        });
         if is_unused {
             *is_active = false;
             self.backend.set_has_lock(false);

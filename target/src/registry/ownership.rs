@@ -86,6 +86,21 @@ impl SubsystemEntry {
         });
     }
 
+    /// Returns false while the volume is kept for a last owner that is not among the hosts `elsewhere`.
+    /// Once that time is over, records it, so that the next gateway does not keep the volume again.
+    pub(super) fn end_first_claim(&mut self, elsewhere: &[Nqn], now: Instant) -> bool {
+        let is_absent = |last| !elsewhere.iter().any(|host| host.as_str() == last);
+        let is_kept = !self.is_standby()
+            && !self.subsystem.is_shared()
+            && self.ownership.record.current_owner().is_some_and(is_absent);
+        match self.ownership.first_claim.filter(|_| is_kept) {
+            Some(until) if now < until => return false,
+            Some(_) => self.update_record(OwnerRecord::release),
+            None => {}
+        }
+        true
+    }
+
     /// Changes the owner record, and starts to store it if it differs. A standby leaves it alone.
     pub(super) fn update_record(&mut self, change: impl FnOnce(&mut OwnerRecord)) {
         if self.is_standby() {

@@ -76,6 +76,23 @@ impl Registry {
         }
     }
 
+    /// A host that is refused for the last owner's sake stays connected only to the standbys. If it
+    /// drew the volume there, each gateway in turn would refuse it.
+    pub(crate) fn stand_by_if_unused(
+        &mut self,
+        subsystem: &Subsystem,
+        elsewhere: &[Nqn],
+        now: Instant,
+    ) -> bool {
+        let is_unused = self.controllers.count(&subsystem.nqn) == 0
+            && (self.subsystems.get_mut(&subsystem.nqn))
+                .is_none_or(|entry| entry.end_first_claim(elsewhere, now));
+        if is_unused {
+            self.stand_by(subsystem, "");
+        }
+        is_unused
+    }
+
     /// `None` if the subsystem has that state already, or is no longer served.
     fn set_ana_state(
         &mut self,
