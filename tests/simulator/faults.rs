@@ -14,6 +14,9 @@ use crate::world::{self, DiskFault, Machine, World};
 
 /// Longer than any keep-alive time here, and than the time to connect.
 const LONG: Duration = Duration::from_secs(20);
+/// Within how long another gateway serves the hosts of one that has failed, and of one that stops.
+const TAKEOVER: Duration = Duration::from_secs(15);
+const HANDOVER: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -49,9 +52,27 @@ pub enum Fault {
     ReplaceDevice,
     /// A call fails for want of memory.
     Shortage,
+    /// A gateway's machine stops without a word to the hosts.
+    UnplugGateway,
+    /// A gateway is cut off from the store, but not from the hosts.
+    Partition,
+    /// A gateway is cut off from the hosts, but not from the store.
+    CutGateway,
+    /// The store answers no gateway for a while.
+    StallStore,
 }
 
 impl Fault {
+    /// The faults after which another gateway takes over.
+    pub const GATEWAY_LOSSES: [Self; 6] = [
+        Self::KillTarget,
+        Self::StopTarget,
+        Self::FreezeTarget,
+        Self::UnplugGateway,
+        Self::Partition,
+        Self::CutGateway,
+    ];
+
     /// The faults of one run. A few kinds that come often meet in ways that all kinds seldom would.
     pub fn menu(rng: &mut Rng) -> Vec<Self> {
         use Fault::*;
@@ -65,6 +86,28 @@ impl Fault {
         rng.shuffle(&mut menu);
         menu.truncate(pick(rng, [2, 3, 5, usize::MAX]));
         menu
+    }
+
+    /// The faults that a run with gateways has besides.
+    pub fn gateway_menu(rng: &mut Rng) -> Vec<Self> {
+        use Fault::*;
+        #[rustfmt::skip]
+        let mut menu = vec![
+            KillTarget, StopTarget, FreezeTarget, FreezeTarget, UnplugGateway, Partition, Partition,
+            CutGateway, CutGateway, StallStore, SlowWrite, CutPath, BreakPath,
+        ];
+        rng.shuffle(&mut menu);
+        menu.truncate(pick(rng, [2, 3, 5, usize::MAX]));
+        menu
+    }
+
+    /// True if only a target with a disk of its own can have it.
+    pub fn needs_disk(self) -> bool {
+        use Fault::*;
+        matches!(
+            self,
+            PullPlug | SwapVolume | DiskError | DiskFull | FailedSync
+        )
     }
 }
 
@@ -125,7 +168,8 @@ impl Run {
             // Without a fence, a write goes to another path after the time that the standard gives a disk.
             Fault::SlowWrite => {
                 on_disk
-                    && (self.hosts.iter()).all(|it| it.plan.extensions || it.plan.paths.len() == 1)
+                    && (self.hosts.iter())
+                        .all(|it| it.plan.extensions || it.plan.paths.len() == self.servers.len())
             }
             // A dead host's late write of a partial block would bring back its old neighbours.
             Fault::KillHost | Fault::UnplugHost => !self.scenario.unaligned && !swapped,
@@ -136,15 +180,44 @@ impl Run {
         }
     }
 
+    /// The index of the target that a fault hits. Of gateways, it is usually the lock's holder.
+    fn choose_target(&self) -> usize {
+        if !self.scenario.has_gateways() {
+            return 0;
+        }
+        world::with(|world| {
+            let holder = world.cluster.lock.map(|client| client.machine);
+            let holder = (0..self.servers.len()).find(|&it| Some(Machine::target(it)) == holder);
+            let any = world.rng.usize(..self.servers.len());
+            holder.filter(|_| world.rng.bool()).unwrap_or(any)
+        })
+    }
+
     pub fn inject(&mut self, fault: Fault) {
         let (host, time, coin) = world::with(|world| {
             let host = world.rng.usize(..self.hosts.len());
-            (host, world.up_to(LONG), world.rng.bool())
+            match self.scenario.single_loss {
+                true => (host, LONG, true),
+                false => (host, world.up_to(LONG), world.rng.bool()),
+            }
         });
         if !self.allows(fault, &self.hosts[host]) {
             return;
         }
-        tracing::debug!("fault: {fault:?}, host {}, {time:?}, {coin}", host + 1);
+        let index = self.choose_target();
+        let (server, target) = (&mut self.servers[index], Machine::target(index));
+        tracing::debug!(
+            "fault: {fault:?}, host {}, {target:?}, {time:?}, {coin}",
+            host + 1
+        );
+        if self.scenario.single_loss {
+            let limit = if fault == Fault::StopTarget {
+                HANDOVER
+            } else {
+                TAKEOVER
+            };
+            self.takeover = Some((self.model.moment(), world::now() + limit));
+        }
         self.history.faults.push(fault);
         self.history.disturbed |= !matches!(fault, Fault::DiskError | Fault::DiskFull);
         let (host, until) = (&mut self.hosts[host], world::now() + time);
@@ -160,24 +233,21 @@ impl Run {
             Fault::SeverConnection => world::with(World::sever_connection),
             Fault::CutCable => world::with(|world| world.cut_cable(host.machine, time)),
             Fault::CutPath | Fault::BreakPath => world::with(|world| {
-                let port = Host::port(world.rng.usize(..host.plan.paths.len()));
+                let port = host.ports[world.rng.usize(..host.ports.len())];
                 world.cut_port(host.machine, port, time);
                 if fault == Fault::BreakPath {
                     world.break_port(host.machine, port);
                 }
             }),
             Fault::Noise => world::with(|world| world.add_noise(host.machine)),
-            Fault::KillTarget => self.kill_target(until),
-            Fault::StopTarget => {
-                self.target.iter().for_each(Target::stop);
-                self.restart_at = until;
-            }
+            Fault::KillTarget => server.kill(until),
+            Fault::StopTarget => server.stop(until),
             Fault::FreezeTarget => {
-                (self.target.iter_mut()).for_each(|target| target.freeze_until(until, coin));
+                (server.target.iter_mut()).for_each(|target| target.freeze_until(until, coin));
             }
             Fault::PullPlug => {
                 world::with(|world| world.pull_plug(time));
-                self.kill_target(until);
+                server.kill(until);
             }
             Fault::KillHost => host.kill(&mut self.model, time),
             Fault::UnplugHost => {
@@ -186,17 +256,17 @@ impl Run {
                 host.kill(&mut self.model, time);
             }
             Fault::SwapVolume | Fault::SwapBack => {
-                self.kill_target(world::now());
+                server.kill(world::now());
                 world::with(|world| world.disk.swapped = fault == Fault::SwapVolume);
             }
             Fault::ReplaceDevice => {
-                let machine = if coin { Machine::TARGET } else { host.machine };
+                let machine = if coin { target } else { host.machine };
                 world::with(|world| world.replace_device(machine));
             }
             Fault::Shortage => world::with(|world| world.shortage = Some(world.rng.u8(..24))),
             Fault::Clear => {
                 if world::with(|world| std::mem::take(&mut world.disk.failed_sync)) {
-                    self.target.iter().for_each(Target::clear);
+                    server.target.iter().for_each(Target::clear);
                 }
             }
             Fault::Reroute => world::with(|world| world.reroute(host.machine, time / 4)),
@@ -208,8 +278,17 @@ impl Run {
             Fault::FailedSync => on_disk(DiskFault::FailedSync),
             Fault::Grow => {
                 world::with(|world| world.disk.grow(SIZE + STRIPE));
-                self.target.iter().for_each(Target::grow);
+                let targets = self.servers.iter().flat_map(|server| &server.target);
+                targets.for_each(Target::grow);
             }
+            Fault::UnplugGateway => {
+                world::with(|world| world.cut_cable(target, time));
+                world::with(|world| world.forget(target));
+                server.kill(until);
+            }
+            Fault::Partition => world::with(|world| world.partition(target, time)),
+            Fault::CutGateway => world::with(|world| world.cut_cable(target, time)),
+            Fault::StallStore => world::with(|world| world.stall_cluster(time)),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! An application on the production initiator, which records every request and result in the model.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use fastrand::Rng;
 use crate::faults::History;
 use crate::model::{self, Content, Model, Moment, Writer};
 use crate::scenario::{HostPlan, KIB, Sabotage, Scenario};
-use crate::target::VOLUME;
+use crate::storage::VOLUME;
 use crate::thread::Thread;
 use crate::workload::{Action, Workload};
 use crate::world::{self, FakeRing, Machine, Time, World};
@@ -26,6 +27,8 @@ pub struct Host {
     pub plan: HostPlan,
     /// The requests that the host has yet to submit.
     pub left: u32,
+    /// The address and port that each path leads to.
+    pub ports: Vec<SocketAddr>,
     workload: Workload,
     sabotage: Option<Sabotage>,
     process: Option<Process>,
@@ -48,20 +51,21 @@ struct Process {
 impl Host {
     pub fn new(scenario: &Scenario, index: usize, rng: &mut Rng) -> Self {
         let plan = &scenario.hosts[index];
+        let port = |path| {
+            let target = Machine::target((plan.first_target + path) % scenario.targets);
+            let port = DEFAULT_PORT + u16::try_from(path).expect("few paths");
+            SocketAddr::new(target.address().ip(), port)
+        };
         Self {
             machine: Machine(u8::try_from(index + 1).expect("few hosts")),
             plan: plan.clone(),
             left: plan.requests,
+            ports: (0..plan.paths.len()).map(port).collect(),
             workload: Workload::new(scenario, index, rng),
             sabotage: scenario.sabotage,
             process: None,
             idle_until: Time::ZERO,
         }
-    }
-
-    /// The target's port that a host's path leads to.
-    pub fn port(path: usize) -> u16 {
-        DEFAULT_PORT + u16::try_from(path).expect("few paths")
     }
 
     pub fn due(&self, world: &World) -> Option<Time> {
@@ -151,10 +155,9 @@ impl Host {
 
         // Without a volume name in the URL, the initiator reads the discovery log first.
         let (seed, discover) = world::with(|world| (world.rng.u64(..), world.one_in(8)));
-        let address = |path| (Machine::TARGET.address().ip(), Self::port(path)).into();
-        let urls = plan.paths.iter().enumerate();
+        let urls = plan.paths.iter().zip(&self.ports);
         options.paths = urls
-            .map(|(path, &transport)| Url::new(transport, address(path)))
+            .map(|(&transport, &port)| Url::new(transport, port))
             .collect();
         options.path_policy = plan.policy;
         let mut url = options.paths.remove(0);
@@ -181,6 +184,14 @@ impl Host {
 
     fn work(&mut self, model: &mut Model, history: &History) {
         let process = self.process.as_mut().expect("it runs");
+        // A session that has reached only standbys has not claimed the volume. Its requests would have
+        // no order with another host's, and would fail after the loss timeout.
+        if process.atomics.is_none()
+            && matches!(process.session.state(), State::Reconnecting | State::Failed)
+            && (history.takeovers || self.plan.loss_timeout.is_some())
+        {
+            return;
+        }
         if history.takeovers
             && process.atomics.is_none()
             && model.take_over(process.writer, self.machine)

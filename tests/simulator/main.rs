@@ -3,11 +3,14 @@
 //! `docs/simulator.md` says what it checks, and how to replay a seed.
 
 mod faults;
+mod gateway;
 mod host;
 mod model;
 mod owner_store;
 mod run;
 mod scenario;
+mod server;
+mod storage;
 mod target;
 mod thread;
 mod workload;
@@ -23,7 +26,7 @@ use std::time::Instant;
 
 use tracing_subscriber::fmt::format::Writer;
 
-use crate::run::{Report, run};
+use crate::run::{Report, has_gateways, run};
 use crate::scenario::Sabotage;
 
 const SEEDS: Range<u64> = 0..2000;
@@ -33,7 +36,7 @@ const MIN_SEEDS_FOR_COVERAGE: u64 = 400;
 const MAX_FAILURES: usize = 20;
 
 /// What the seeds must have done between them, or the simulator is testing less than it says.
-const REQUIRED: [&str; 20] = [
+const REQUIRED: [&str; 28] = [
     "flushes with a path down",
     "reads",
     "flushes",
@@ -54,6 +57,14 @@ const REQUIRED: [&str; 20] = [
     "takeovers",
     "displaced sessions",
     "repeated disk calls",
+    "expulsions",
+    "broken locks",
+    "timed takeovers",
+    "lost leases",
+    "operations that the blocklist refused",
+    "gateways that joined anew",
+    "handovers at a stop",
+    "locks that followed the hosts",
 ];
 
 #[test]
@@ -62,9 +73,11 @@ fn every_seed_keeps_the_promises() {
     if seeds.end - seeds.start == 1 {
         return replay(seeds.start);
     }
+    let only_gateways = std::env::var_os("FARBLOCK_ONLY_GATEWAYS").is_some();
+    let chosen = (seeds.clone()).filter(|&seed| !only_gateways || has_gateways(seed));
     let started = Instant::now();
     let (mut seen, mut failures) = (BTreeMap::<_, u64>::new(), Vec::new());
-    for (seed, outcome) in sweep(seeds.clone(), None, MAX_FAILURES) {
+    for (seed, outcome) in sweep(chosen, None, MAX_FAILURES) {
         match outcome {
             Ok(report) => (report.seen.into_iter())
                 .for_each(|(what, count)| *seen.entry(what).or_default() += count),
@@ -79,7 +92,7 @@ fn every_seed_keeps_the_promises() {
     println!("seeds {seeds:?} took {:.1?}: {seen:#?}", started.elapsed());
     for what in REQUIRED
         .into_iter()
-        .filter(|_| seeds.end - seeds.start >= MIN_SEEDS_FOR_COVERAGE)
+        .filter(|_| !only_gateways && seeds.end - seeds.start >= MIN_SEEDS_FOR_COVERAGE)
     {
         assert!(seen.get(what) > Some(&0), "no seed had any {what}");
     }
@@ -123,6 +136,19 @@ fn a_forgotten_owner_is_caught() {
     );
 }
 
+#[test]
+fn a_missing_blocklist_is_caught() {
+    assert_caught(Sabotage::Blocklist, "had succeeded");
+}
+
+#[test]
+fn an_owner_record_that_stays_with_its_gateway_is_caught() {
+    assert_caught(
+        Sabotage::RecordHandover,
+        "after another host had taken the volume",
+    );
+}
+
 fn assert_caught(sabotage: Sabotage, symptom: &str) {
     let outcomes = sweep(SEEDS, Some(sabotage), 3);
     let failures: Vec<_> = outcomes.into_values().filter_map(Result::err).collect();
@@ -144,7 +170,7 @@ fn chosen_seeds() -> Option<Range<u64>> {
 
 /// Runs seeds on all processors, until so many have failed.
 fn sweep(
-    seeds: Range<u64>,
+    seeds: impl Iterator<Item = u64> + Send,
     sabotage: Option<Sabotage>,
     max_failures: usize,
 ) -> BTreeMap<u64, Result<Report, String>> {

@@ -7,9 +7,9 @@ use fastrand::Rng;
 
 use crate::faults::{Fault, History};
 use crate::host::Host;
-use crate::model::Model;
+use crate::model::{Model, Moment};
 use crate::scenario::{RESERVED, SIZE, STRIPE, Sabotage, Scenario, pick};
-use crate::target::Target;
+use crate::server::Server;
 use crate::world::{self, Disk, Time};
 
 /// A run in which nothing is asked and no fault begins for this long has hung.
@@ -32,15 +32,20 @@ pub struct Run {
     pub model: Model,
     pub history: History,
     pub hosts: Vec<Host>,
-    pub target: Option<Target>,
-    /// When a target that is down starts again.
-    pub restart_at: Time,
+    pub servers: Vec<Server>,
     /// What operators will do about earlier faults.
     pub repairs: BTreeMap<Time, Fault>,
+    /// When the single loss of a gateway came, and by when the requests from before it must complete.
+    pub takeover: Option<(Moment, Time)>,
     faults_left: u32,
     next_fault: Option<Time>,
     last_progress: Time,
     rounds: u32,
+}
+
+/// True for the seeds whose targets are gateways.
+pub fn has_gateways(seed: u64) -> bool {
+    seed % 4 == 3
 }
 
 pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Report {
@@ -50,15 +55,15 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Report {
     });
     (run.faults_left, run.next_fault) = (0, None);
     run.until("the target kept connections", |run| {
-        let idle = |target: &Target| target.connections() == 0;
-        run.target.as_ref().is_some_and(idle) && world::with(|world| world.is_quiet())
+        run.servers.iter().all(Server::is_idle) && world::with(|world| world.is_quiet())
     });
-    let target = run.target.as_ref().expect("it is idle");
-    let kept = target.buffers_in_use();
-    assert!(kept == 0, "an idle target kept {kept} bytes of buffers");
+    for target in run.servers.iter().flat_map(|server| &server.target) {
+        let kept = target.buffers_in_use();
+        assert!(kept == 0, "an idle target kept {kept} bytes of buffers");
+    }
 
     run.inspect_disk("the last look at the disk");
-    if !run.scenario.target.mapped {
+    if !run.scenario.target.mapped && !run.scenario.has_gateways() {
         world::with(|world| world.pull_plug(Duration::ZERO));
         run.inspect_disk("a look at the disk after a power loss");
     }
@@ -78,7 +83,8 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Report {
 impl Run {
     fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let scenario = Scenario::new(&mut rng, sabotage);
+        let gateways = sabotage.map_or(has_gateways(seed), Sabotage::needs_gateways);
+        let scenario = Scenario::new(&mut rng, gateways, sabotage);
         let hosts = (0..scenario.hosts.len()).map(|index| Host::new(&scenario, index, &mut rng));
         let hosts = hosts.collect();
         let plan = scenario.target;
@@ -90,22 +96,15 @@ impl Run {
             model: Model::new(scenario.tears_reads()),
             history: History::new(scenario.takeovers),
             hosts,
-            target: None,
-            restart_at: Time::ZERO,
+            servers: (0..scenario.targets).map(Server::new).collect(),
             repairs: BTreeMap::new(),
+            takeover: None,
             faults_left: scenario.faults,
             next_fault: None,
             last_progress: Time::ZERO,
             rounds: 0,
             scenario,
         }
-    }
-
-    pub fn kill_target(&mut self, restart_at: Time) {
-        if let Some(target) = self.target.take() {
-            target.kill();
-        }
-        self.restart_at = restart_at;
     }
 
     fn until(&mut self, hang: &str, done: impl Fn(&Self) -> bool) {
@@ -122,6 +121,7 @@ impl Run {
     /// Goes on to the next moment at which something is due, and lets it happen.
     fn round(&mut self) {
         let now = self.wait();
+        self.check_takeover(now);
         if self.next_fault.take_if(|time| *time <= now).is_some() {
             self.last_progress = now;
             let fault = world::with(|world| world.rng.choice(&self.scenario.menu).copied());
@@ -134,16 +134,14 @@ impl Run {
             let repair = repair.remove();
             self.inject(repair);
         }
-        if let Some(stopped) = self.target.take_if(|target| target.has_stopped()) {
-            stopped.kill();
+        for index in 0..self.servers.len() {
+            if self.servers[index].run(&self.scenario) && self.history.disturbed {
+                // Recovery is the worst time for a fault.
+                self.plan_fault(8, 20 * self.scenario.hardware.latency);
+            }
         }
-        if self.target.is_none() && now >= self.restart_at {
-            self.target = Some(Target::start(&self.scenario));
-        }
-        if self.target.as_mut().is_some_and(Target::run) && self.history.disturbed {
-            // Recovery is the worst time for a fault.
-            self.plan_fault(8, 20 * self.scenario.hardware.latency);
-        }
+        // The lock can follow the hosts without any fault, and they wait for it.
+        self.history.disturbed |= world::with(|world| world.cluster.releases > 0);
         let left = self.requests_left();
         for host in &mut self.hosts {
             host.run(&mut self.model, &self.history);
@@ -157,10 +155,12 @@ impl Run {
 
     fn wait(&self) -> Time {
         world::with(|world| {
-            let target = (self.target.as_ref()).map_or(Some(self.restart_at), |it| it.due(world));
+            let servers = self.servers.iter().map(|server| server.due(world));
             let hosts = self.hosts.iter().map(|host| host.due(world));
             let repair = self.repairs.keys().next().copied();
-            let all = hosts.chain([target, self.next_fault, repair, world.next_event()]);
+            let all = hosts
+                .chain(servers)
+                .chain([self.next_fault, repair, world.next_event()]);
             let next = all.flatten().min().unwrap_or(world.now);
             if !self.history.disturbed
                 && next > world.now + STALL
@@ -176,6 +176,22 @@ impl Run {
             world.advance(next);
             world.now
         })
+    }
+
+    /// A host without extensions is exempt, since it holds its writes for the standard's time.
+    fn check_takeover(&mut self, now: Time) {
+        if let Some((fault, _)) = self.takeover.take_if(|(_, deadline)| *deadline < now) {
+            world::with(|world| world.note("timed takeovers"));
+            let hosts = self.hosts.iter().filter(|host| host.plan.extensions);
+            for host in hosts {
+                let is_late = host.awaited().is_some_and(|(name, _)| *name < fault);
+                assert!(
+                    !is_late,
+                    "no gateway took over in time: {}",
+                    host.describe()
+                );
+            }
+        }
     }
 
     fn requests_left(&self) -> u32 {

@@ -25,6 +25,8 @@ pub const RESERVED: usize = 4 * KIB;
 pub struct Scenario {
     pub hardware: Hardware,
     pub target: TargetPlan,
+    /// How many targets follow that plan. Several are gateways to one store.
+    pub targets: usize,
     pub hosts: Vec<HostPlan>,
     /// How many faults come, at most, and of which kinds.
     pub faults: u32,
@@ -34,6 +36,8 @@ pub struct Scenario {
     pub unaligned: bool,
     /// Whether several hosts compete for a volume that is not shared, and all write all of it.
     pub takeovers: bool,
+    /// Whether the only fault is the long loss of one gateway, so that the takeover can be timed.
+    pub single_loss: bool,
 }
 
 /// A safeguard to leave out, to see that the simulator notices.
@@ -51,6 +55,10 @@ pub enum Sabotage {
     HoldBack,
     /// A restart of the target forgets who has owned the volume.
     OwnerRecord,
+    /// The store goes on executing the operations of a gateway that has been expelled.
+    Blocklist,
+    /// A gateway that acquires the lock does not read the owner record.
+    RecordHandover,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,8 +75,10 @@ pub struct TargetPlan {
 
 #[derive(Clone, Debug)]
 pub struct HostPlan {
-    /// The transport of each path.
+    /// The transport of each path. They lead to the targets in turn.
     pub paths: Vec<Transport>,
+    /// The target that the first path leads to.
+    pub first_target: usize,
     pub policy: PathPolicy,
     pub io_queues: u16,
     pub queue_size: u16,
@@ -87,8 +97,11 @@ pub fn pick<T, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {
 }
 
 impl Scenario {
-    pub fn new(rng: &mut Rng, sabotage: Option<Sabotage>) -> Self {
-        let needs_takeovers = matches!(sabotage, Some(Sabotage::HoldBack | Sabotage::OwnerRecord));
+    pub fn new(rng: &mut Rng, gateways: bool, sabotage: Option<Sabotage>) -> Self {
+        let needs_takeovers = matches!(
+            sabotage,
+            Some(Sabotage::HoldBack | Sabotage::OwnerRecord | Sabotage::RecordHandover)
+        );
         let hosts = pick(rng, [1, 1, 2, 3]).max(1 + u32::from(needs_takeovers));
         let mut scenario = Self {
             hardware: Hardware {
@@ -99,13 +112,15 @@ impl Scenario {
                 target_device: device(rng),
                 host_device: device(rng),
             },
-            target: TargetPlan::new(rng, hosts),
+            target: TargetPlan::new(rng, hosts, gateways),
+            targets: 1,
             hosts: (0..hosts).map(|_| HostPlan::new(rng, hosts)).collect(),
             faults: pick(rng, [0, 2, 4, 8, 16, 32]),
             menu: Fault::menu(rng),
             sabotage,
             unaligned: rng.u8(..4) == 0,
             takeovers: false,
+            single_loss: false,
         };
         if hosts > 1
             && scenario.target.one_sided != Some(OneSided::Atomic)
@@ -123,7 +138,10 @@ impl Scenario {
             scenario
                 .menu
                 .extend([Fault::FreezeHost, Fault::KillHost, Fault::SlowWrite]);
-            if sabotage == Some(Sabotage::OwnerRecord) {
+            if matches!(
+                sabotage,
+                Some(Sabotage::OwnerRecord | Sabotage::RecordHandover)
+            ) {
                 scenario.menu = vec![Fault::FreezeHost, Fault::KillTarget];
             }
         }
@@ -138,7 +156,37 @@ impl Scenario {
                 .menu
                 .push(pick(rng, [Fault::CutPath, Fault::BreakPath]));
         }
+        if gateways {
+            scenario.add_gateways(rng);
+        }
         scenario
+    }
+
+    /// Makes the targets two or three, and gives each host a path to each.
+    fn add_gateways(&mut self, rng: &mut Rng) {
+        self.targets = rng.usize(2..=3);
+        for host in &mut self.hosts {
+            // Without a fence, a second path to a gateway would overtake writes that the store delays.
+            let paths = self.targets + usize::from(host.extensions && rng.u8(..4) == 0);
+            (host.paths).resize_with(paths, || pick(rng, [Transport::Rdma, Transport::Tcp]));
+            host.first_target = rng.usize(..self.targets);
+        }
+        match self.sabotage {
+            Some(Sabotage::Blocklist) => (self.menu, self.faults) = (vec![Fault::Partition], 8),
+            Some(Sabotage::RecordHandover) => {}
+            _ if !self.takeovers && rng.u8(..6) == 0 => {
+                (self.menu, self.faults, self.single_loss) =
+                    (Fault::GATEWAY_LOSSES.into(), 1, true);
+            }
+            _ => {
+                self.menu.retain(|fault| !fault.needs_disk());
+                self.menu.extend(Fault::gateway_menu(rng));
+            }
+        }
+    }
+
+    pub fn has_gateways(&self) -> bool {
+        self.targets > 1
     }
 
     /// TCP sends straight from a mapping, a few bytes at a time, so a read can overlap a write.
@@ -164,9 +212,15 @@ fn device(rng: &mut Rng) -> DeviceAttr {
     }
 }
 
+impl Sabotage {
+    pub fn needs_gateways(self) -> bool {
+        matches!(self, Self::Blocklist | Self::RecordHandover)
+    }
+}
+
 impl TargetPlan {
-    fn new(rng: &mut Rng, hosts: u32) -> Self {
-        let mapped = rng.u8(..3) == 0;
+    fn new(rng: &mut Rng, hosts: u32, gateways: bool) -> Self {
+        let mapped = rng.u8(..3) == 0 && !gateways;
         let one_sided = pick(rng, [None, Some(OneSided::Read), Some(OneSided::Atomic)]);
         let one_sided = one_sided.filter(|_| mapped);
         Self {
@@ -191,6 +245,7 @@ impl HostPlan {
             paths: paths
                 .map(|_| pick(rng, [Transport::Rdma, Transport::Rdma, Transport::Tcp]))
                 .collect(),
+            first_target: 0,
             policy: pick(
                 rng,
                 [

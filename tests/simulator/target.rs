@@ -1,33 +1,29 @@
 //! The production target, as a process that can be stopped, killed and started again.
 
-use std::sync::Arc;
-
-use farblock_common::nqn::Nqn;
 use farblock_common::url::Transport;
-use farblock_target::backend::file::FileBackend;
 use farblock_target::embed::{MemoryPlan, NewConnection, Port, PortId, Runtime, ThreadId, Worker};
-use farblock_target::{Policy, Subsystem, SubsystemSpec};
 
-use crate::owner_store::OwnerDisk;
 use crate::scenario::{Sabotage, Scenario};
+use crate::storage::Storage;
 use crate::thread::Thread;
-use crate::world::{self, FakeRing, Image, Machine, Time, World};
-
-pub const VOLUME: &str = "nqn.2026-12.io.farblock:simulator:disk";
+use crate::world::{self, FakeRing, Machine, Time, World};
 
 fn port_id(transport: Transport) -> PortId {
     PortId(1 + u16::from(transport == Transport::Rdma))
 }
 
 pub struct Target {
+    index: usize,
     workers: Vec<(Thread, Worker)>,
-    subsystem: Arc<Subsystem>,
-    owners: Arc<OwnerDisk>,
+    storage: Storage,
     runtime: Runtime,
+    is_stopping: bool,
+    /// True once a gateway that is stopping has released its lock.
+    has_left: bool,
 }
 
 impl Target {
-    pub fn start(scenario: &Scenario) -> Self {
+    pub fn start(scenario: &Scenario, index: usize) -> Self {
         let plan = &scenario.target;
         let memory = MemoryPlan {
             threads: plan.threads,
@@ -37,31 +33,15 @@ impl Target {
             register_with_ring: true,
             mappings: usize::MAX,
         };
-        let spec = SubsystemSpec {
-            gateway: None,
-            name: "disk".into(),
-            policy: Policy {
-                shared: plan.shared,
-                any_host: true,
-                hosts: Vec::new(),
-                ..Policy::default()
-            },
-            one_sided: plan.one_sided,
-            nqn: Nqn::new(VOLUME).expect("a valid name"),
-        };
         let runtime = Runtime::new(memory, world::with(|world| world.rng.u64(..)));
-        let mut owners = OwnerDisk::default();
-        owners.forgets = scenario.sabotage == Some(Sabotage::OwnerRecord);
-        let (backend, owners) = (FileBackend::new("disk", Arc::new(Image)), Arc::new(owners));
-        let subsystem = Subsystem::new(spec, backend, owners.clone());
-        runtime.attach(Arc::clone(&subsystem), world::with(|world| world.instant()));
+        let storage = Storage::attach(scenario, index, &runtime);
         if scenario.sabotage == Some(Sabotage::HoldBack) {
             runtime.skip_hold_back();
         }
         let ports = [Transport::Tcp, Transport::Rdma].map(|transport| Port {
             id: port_id(transport),
             transport,
-            address: Machine::TARGET.address(),
+            address: Machine::target(index).address(),
         });
         runtime.set_ports(ports.into());
         let workers = ThreadId::all(plan.threads).map(|id| {
@@ -70,28 +50,33 @@ impl Target {
             let worker = runtime.worker(id, Box::new(ring));
             (thread, worker.expect("a worker"))
         });
-        world::with(|world| world.listening = true);
-        Self {
+        let target = Self {
+            index,
             workers: workers.collect(),
-            subsystem,
-            owners,
+            storage,
             runtime,
-        }
+            is_stopping: false,
+            has_left: false,
+        };
+        target.listen(true);
+        target
     }
 
     pub fn due(&self, world: &World) -> Option<Time> {
         let threads = self.workers.iter().map(|(thread, _)| thread.due(world));
-        threads.chain(self.owners.due()).min()
+        let end = self.has_left.then_some(Time::ZERO);
+        threads.chain(self.storage.due()).chain(end).min()
     }
 
-    /// Runs the threads that are due, and says whether a connection has arrived.
-    pub fn run(&mut self) -> bool {
-        self.owners.run();
+    /// Runs the threads that are due. Returns true if a connection has arrived, or the ANA state has
+    /// changed.
+    pub fn run(&mut self, scenario: &Scenario) -> bool {
+        let has_changed = self.run_storage(scenario);
         for (thread, worker) in &mut self.workers {
             thread.run(worker);
         }
         self.workers.retain(|(_, worker)| !worker.is_finished());
-        let arrivals = std::iter::from_fn(|| world::with(World::arrival));
+        let arrivals = std::iter::from_fn(|| self.arrival());
         let dispatch = |connection| {
             let transport = match connection {
                 NewConnection::Tcp { .. } => Transport::Tcp,
@@ -99,7 +84,52 @@ impl Target {
             };
             self.runtime.dispatch(port_id(transport), connection);
         };
-        arrivals.map(dispatch).count() > 0
+        arrivals.map(dispatch).count() > 0 || has_changed
+    }
+
+    fn run_storage(&mut self, scenario: &Scenario) -> bool {
+        let gateway = match &mut self.storage {
+            Storage::Shared(gateway) if gateway.due() <= world::now() => gateway,
+            Storage::Shared(_) => return false,
+            Storage::Disk(_, owners) => {
+                owners.run();
+                return false;
+            }
+        };
+        let has_changed = gateway.run(&self.runtime);
+        if self.is_stopping {
+            self.has_left = self.workers.is_empty() && gateway.leave();
+        } else if gateway.is_expelled() {
+            self.rejoin(scenario);
+        }
+        has_changed
+    }
+
+    /// Turns hosts away until an expelled gateway's controllers have drained, and then opens the
+    /// volume anew.
+    fn rejoin(&mut self, scenario: &Scenario) {
+        let subsystem = self.storage.subsystem();
+        (self.runtime).disconnect(subsystem, "this gateway was expelled");
+        let has_drained = self
+            .runtime
+            .stand_by_if_unused(subsystem, &[], world::instant());
+        if has_drained {
+            world::with(|world| world.note("gateways that joined anew"));
+            self.storage = Storage::attach(scenario, self.index, &self.runtime);
+        }
+        self.listen(has_drained);
+    }
+
+    fn listen(&self, is_listening: bool) {
+        let machine = Machine::target(self.index);
+        world::with(|world| match is_listening {
+            true => world.listening.insert(machine),
+            false => world.listening.remove(&machine),
+        });
+    }
+
+    fn arrival(&self) -> Option<NewConnection> {
+        world::with(|world| world.arrival(Machine::target(self.index)))
     }
 
     /// Stops one thread for a while, or all of them.
@@ -110,25 +140,32 @@ impl Target {
                 thread.freeze_until(time);
             }
         }
+        if all && let Storage::Shared(gateway) = &mut self.storage {
+            gateway.freeze_until(time);
+        }
     }
 
     /// Takes up the disk's new size.
     pub fn grow(&self) {
-        self.runtime.announce_resize(&self.subsystem);
+        self.runtime.announce_resize(self.storage.subsystem());
     }
 
     pub fn clear(&self) {
-        (self.runtime).disconnect(&self.subsystem, "a failed sync is being cleared");
+        (self.runtime).disconnect(self.storage.subsystem(), "a failed sync is being cleared");
     }
 
     /// As SIGTERM does.
-    pub fn stop(&self) {
-        world::with(|world| world.listening = false);
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+        self.listen(false);
         self.runtime.stop();
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.workers.is_empty()
+        match self.storage {
+            Storage::Disk(..) => self.workers.is_empty(),
+            Storage::Shared(_) => self.has_left,
+        }
     }
 
     pub fn connections(&self) -> usize {
@@ -139,13 +176,12 @@ impl Target {
         self.runtime.buffers_in_use()
     }
 
-    /// As SIGKILL does.
+    /// As SIGKILL does. What a gateway has sent to the store may still execute.
     pub fn kill(self) {
-        world::with(|world| {
-            world.listening = false;
-            world.settle_disk();
-        });
+        let machine = Machine::target(self.index);
+        self.listen(false);
+        world::with(World::settle_disk);
         drop(self);
-        while world::with(World::arrival).is_some() {}
+        while world::with(|world| world.arrival(machine)).is_some() {}
     }
 }

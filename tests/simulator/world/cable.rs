@@ -1,6 +1,7 @@
 //! When what is sent arrives, if it does. TCP and RDMA share the cables.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::{Machine, Time, World};
@@ -23,8 +24,8 @@ impl Path {
 
 struct Connection {
     host: Machine,
-    /// The target's port, which is another for each of a host's paths.
-    port: u16,
+    /// The target's address and port, which is another for each of a host's paths.
+    port: SocketAddr,
     /// For each direction, the time before which nothing more arrives.
     busy_until: [Time; 2],
     severed: bool,
@@ -34,7 +35,7 @@ struct Connection {
 pub struct Cables {
     connections: Vec<Connection>,
     cut_until: BTreeMap<Machine, Time>,
-    port_cut_until: BTreeMap<(Machine, u16), Time>,
+    port_cut_until: BTreeMap<(Machine, SocketAddr), Time>,
     all_cut_until: Time,
     /// The hosts whose next payload is damaged.
     noisy: Vec<Machine>,
@@ -42,7 +43,7 @@ pub struct Cables {
 
 impl Cables {
     /// A new connection's path to the target.
-    pub fn connect(&mut self, host: Machine, port: u16) -> Path {
+    pub fn connect(&mut self, host: Machine, port: SocketAddr) -> Path {
         self.connections.push(Connection {
             host,
             port,
@@ -55,7 +56,7 @@ impl Cables {
         }
     }
 
-    pub fn port_of(&self, path: Path) -> u16 {
+    pub fn port_of(&self, path: Path) -> SocketAddr {
         self.connections[path.connection].port
     }
 
@@ -75,14 +76,14 @@ impl Cables {
 }
 
 impl World {
-    /// Nothing passes between this host and the target for a while.
-    pub fn cut_cable(&mut self, host: Machine, outage: Duration) {
-        let until = self.cables.cut_until.entry(host).or_default();
+    /// Nothing passes between this machine and its NVMe peers for a while.
+    pub fn cut_cable(&mut self, machine: Machine, outage: Duration) {
+        let until = self.cables.cut_until.entry(machine).or_default();
         *until = (self.now + outage).max(*until);
     }
 
-    /// Nothing passes between this host and one of the target's ports for a while.
-    pub fn cut_port(&mut self, host: Machine, port: u16, outage: Duration) {
+    /// Nothing passes between this host and one port of a target for a while.
+    pub fn cut_port(&mut self, host: Machine, port: SocketAddr, outage: Duration) {
         let until = self.cables.port_cut_until.entry((host, port)).or_default();
         *until = (self.now + outage).max(*until);
     }
@@ -118,6 +119,7 @@ impl World {
         }
         let cut = self.cables.cut_until.get(&host);
         let cut = cut
+            .max(self.cables.cut_until.get(&Machine::at(port)))
             .max(self.cables.port_cut_until.get(&(host, port)))
             .copied();
         let leaves = (self.now.max(self.cables.all_cut_until)).max(cut.unwrap_or_default());

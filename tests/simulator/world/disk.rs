@@ -145,7 +145,7 @@ impl Disk {
     }
 
     /// The rules of `O_DIRECT`, and of a file that must not grow.
-    fn blocks(&self, offset: u64, len: usize) -> Span {
+    pub(super) fn blocks(&self, offset: u64, len: usize) -> Span {
         let start = usize::try_from(offset).expect("an offset within the image");
         let block = self.block_size.bytes() as usize;
         assert!(
@@ -153,6 +153,14 @@ impl Disk {
             "disk I/O of {len} bytes at {start} is not of the image's blocks"
         );
         self.cache.span(start..start + len)
+    }
+
+    /// How much longer than usual the next write takes.
+    pub(super) fn take_write_delay(&mut self) -> Duration {
+        match self.take_fault(|fault| matches!(fault, DiskFault::Slow(_))) {
+            Some(DiskFault::Slow(by)) => by,
+            _ => Duration::ZERO,
+        }
     }
 
     fn take_fault(&mut self, applies: impl Fn(DiskFault) -> bool) -> Option<DiskFault> {
@@ -167,11 +175,8 @@ impl World {
         let mut delay = self.up_to(self.hardware.disk_latency);
         if let Job::Sync(content) = &mut job {
             *content = self.disk.content();
-        } else if !matches!(job, Job::Read(..))
-            && let Some(DiskFault::Slow(by)) =
-                (self.disk).take_fault(|fault| matches!(fault, DiskFault::Slow(_)))
-        {
-            delay += by;
+        } else if !matches!(job, Job::Read(..)) {
+            delay += self.disk.take_write_delay();
         }
         let name = self.name();
         self.disk.jobs.insert(name, job);

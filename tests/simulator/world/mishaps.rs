@@ -1,5 +1,6 @@
 //! What can happen to machines and their connections.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use farblock_common::platform::Fd;
@@ -19,10 +20,10 @@ pub struct End {
 }
 
 impl World {
-    /// The target's machine stops without a word to its peers, and is back after `outage`.
+    /// The only target's machine stops without a word to its peers, and is back after `outage`.
     pub fn pull_plug(&mut self, outage: Duration) {
         self.cables.cut_all(self.now + outage);
-        self.forget(Machine::TARGET);
+        self.forget(Machine::target(0));
         self.settle_disk();
         self.disk.reboot(&mut self.rng);
     }
@@ -67,8 +68,8 @@ impl World {
         }
     }
 
-    /// Soon breaks, at the host, one of its connections to this port of the target.
-    pub fn break_port(&mut self, host: Machine, port: u16) {
+    /// Soon breaks, at the host, one of its connections to this port of a target.
+    pub fn break_port(&mut self, host: Machine, port: SocketAddr) {
         let mut ends = self.ends();
         ends.retain(|end| end.machine == host && self.cables.port_of(end.path) == port);
         if let Some(end) = self.rng.choice(ends) {

@@ -1,9 +1,11 @@
-//! All that lies below the platform traits: a clock, cables, sockets, RDMA devices and a disk.
+//! All that lies below the platform traits: a clock, cables, sockets, RDMA devices, a disk and
+//! the store of gateways.
 //!
 //! There is one world to a thread, and every choice in it comes from one seeded generator. What the
 //! product is handed are mere names of things in it. Breaking one of its rules is a panic.
 
 mod cable;
+mod cluster;
 mod disk;
 mod mishaps;
 mod rdma;
@@ -11,9 +13,9 @@ mod ring;
 mod tcp;
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt::Debug;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use farblock_common::memory::Span;
@@ -23,36 +25,51 @@ use farblock_common::url::DEFAULT_PORT;
 use farblock_target::embed::NewConnection;
 use fastrand::Rng;
 
+pub use self::cluster::{Beat, Client, Reply};
 pub use self::disk::{Disk, DiskFault, Image};
 pub use self::ring::FakeRing;
 
 /// How long ago the run began.
 pub type Time = Duration;
 
-/// A computer. Each host has a cable of its own to the target.
+/// A computer. Hosts are numbered from 1, and each has a cable of its own to the targets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Machine(pub u8);
 
 impl Machine {
-    pub const TARGET: Self = Self(0);
+    const FIRST_TARGET: u8 = 100;
+
+    pub fn target(index: usize) -> Self {
+        Self(Self::FIRST_TARGET + u8::try_from(index).expect("few targets"))
+    }
+
+    fn is_target(self) -> bool {
+        self.0 >= Self::FIRST_TARGET
+    }
+
+    /// The machine that has this address.
+    fn at(address: SocketAddr) -> Self {
+        match address.ip() {
+            IpAddr::V4(ip) => Self(ip.octets()[3]),
+            IpAddr::V6(ip) => panic!("no machine has the address {ip}"),
+        }
+    }
 
     pub fn address(self) -> SocketAddr {
-        (Ipv4Addr::new(192, 0, 2, self.0 + 1), DEFAULT_PORT).into()
+        (Ipv4Addr::new(192, 0, 2, self.0), DEFAULT_PORT).into()
     }
 }
 
 impl Network for Machine {
     fn socket(&self, route: &Route) -> std::io::Result<Box<dyn Stream>> {
         allocate("socket").map_err(|error| error.cause)?;
-        Ok(Box::new(with(|world| {
-            world.open_socket(*self, route.peer.port())
-        })))
+        Ok(Box::new(with(|world| world.open_socket(*self, route.peer))))
     }
 
     fn resolve_route(&self, route: &Route) -> verbs::Result<Box<dyn RouteResolver>> {
         allocate("rdma_create_id")?;
         Ok(Box::new(with(|world| {
-            world.resolve_route(*self, route.peer.port())
+            world.resolve_route(*self, route.peer)
         })))
     }
 
@@ -82,8 +99,9 @@ pub struct World {
     pub rng: Rng,
     pub now: Time,
     pub disk: Disk,
-    /// Whether the target takes connections.
-    pub listening: bool,
+    pub cluster: cluster::Cluster,
+    /// The machines whose target takes connections.
+    pub listening: BTreeSet<Machine>,
     /// How many more calls get their resources before one does not.
     pub shortage: Option<u8>,
     /// How often each noteworthy thing has happened.
@@ -98,7 +116,7 @@ pub struct World {
     cables: cable::Cables,
     sockets: BTreeMap<Fd, tcp::State>,
     rdma: rdma::State,
-    arrivals: VecDeque<NewConnection>,
+    arrivals: BTreeMap<Machine, VecDeque<NewConnection>>,
 }
 
 thread_local! {
@@ -111,7 +129,8 @@ pub fn create(rng: Rng, hardware: Hardware, disk: Disk) {
         rng,
         now: Time::ZERO,
         disk,
-        listening: false,
+        cluster: cluster::Cluster::default(),
+        listening: BTreeSet::new(),
         shortage: None,
         seen: BTreeMap::new(),
         hardware,
@@ -123,7 +142,7 @@ pub fn create(rng: Rng, hardware: Hardware, disk: Disk) {
         cables: cable::Cables::default(),
         sockets: BTreeMap::new(),
         rdma: rdma::State::default(),
-        arrivals: VecDeque::new(),
+        arrivals: BTreeMap::new(),
     }));
 }
 
@@ -159,6 +178,11 @@ fn allocate(call: &'static str) -> verbs::Result<()> {
 
 pub fn now() -> Time {
     with(|world| world.now)
+}
+
+/// The present, as the product's clock shows it.
+pub fn instant() -> Instant {
+    with(|world| world.instant())
 }
 
 /// The time, unless the world is itself at work.
@@ -204,9 +228,9 @@ impl World {
         self.now = self.now.max(to);
     }
 
-    /// The next connection for the target to accept.
-    pub fn arrival(&mut self) -> Option<NewConnection> {
-        self.arrivals.pop_front()
+    /// The next connection for a target to accept.
+    pub fn arrival(&mut self, target: Machine) -> Option<NewConnection> {
+        self.arrivals.get_mut(&target)?.pop_front()
     }
 
     /// Whether no socket or queue pair is open, and nothing is under way.

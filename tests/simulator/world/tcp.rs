@@ -1,6 +1,7 @@
 //! Sockets, with a window, short transfers, resets and time-outs.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use farblock_common::memory::Span;
@@ -19,8 +20,8 @@ const UNPROTECTED: usize = 128;
 
 pub struct State {
     pub machine: Machine,
-    /// The target's port.
-    port: u16,
+    /// The target's address and port.
+    port: SocketAddr,
     /// Where its bytes go.
     pub path: Option<Path>,
     peer: Option<Fd>,
@@ -66,7 +67,7 @@ impl Drop for Socket {
 }
 
 impl World {
-    pub(super) fn open_socket(&mut self, machine: Machine, port: u16) -> Socket {
+    pub(super) fn open_socket(&mut self, machine: Machine, port: SocketAddr) -> Socket {
         let name = self.name();
         let state = State {
             machine,
@@ -93,16 +94,18 @@ impl World {
         let socket = self.socket(name);
         (socket.path, socket.connecting) = (Some(path), Some(caller));
         self.transmit(path, move |world| {
-            if !world.listening {
+            let target = Machine::at(port);
+            if !world.listening.contains(&target) {
                 return world.reset(path.reversed(), name, Errno::CONNREFUSED);
             }
-            let accepted = world.open_socket(Machine::TARGET, port);
+            let accepted = world.open_socket(target, port);
             let peer = accepted.0;
             let socket = world.socket(peer);
             (socket.path, socket.peer) = (Some(path.reversed()), Some(name));
-            world.arrivals.push_back(NewConnection::Tcp {
+            let arrivals = world.arrivals.entry(target).or_default();
+            arrivals.push_back(NewConnection::Tcp {
                 stream: Box::new(accepted),
-                local: Machine::TARGET.address(),
+                local: target.address(),
                 peer: host.address(),
                 is_local_user: false,
             });

@@ -48,7 +48,7 @@ impl World {
     ) -> MemoryRegion {
         let is_sink = access == Access::WRITE && self.limits(machine).reads_disclose_sink();
         assert!(
-            machine != Machine::TARGET || access.is_empty() || is_sink,
+            !machine.is_target() || access.is_empty() || is_sink,
             "the target opened memory to all its peers: {access:?}"
         );
         let key = self.name().0.unsigned_abs();

@@ -68,8 +68,8 @@ impl Device for Card {
 
 pub struct Resolver {
     host: Machine,
-    /// The target's port.
-    port: u16,
+    /// The target's address and port.
+    port: SocketAddr,
     signal: Fd,
     /// The address, and then the route.
     steps_left: u8,
@@ -93,7 +93,7 @@ impl RouteResolver for Resolver {
             }
             Ok(Some(Box::new(End {
                 card: world.card(self.host),
-                other: Machine::TARGET,
+                other: Machine::at(self.port),
                 path: world.cables.connect(self.host, self.port),
                 request: None,
             }) as _))
@@ -155,7 +155,7 @@ impl Drop for End {
 }
 
 impl World {
-    pub(in crate::world) fn resolve_route(&mut self, host: Machine, port: u16) -> Resolver {
+    pub(in crate::world) fn resolve_route(&mut self, host: Machine, port: SocketAddr) -> Resolver {
         let signal = self.new_signal();
         self.resolve(signal);
         Resolver {
@@ -205,9 +205,11 @@ impl World {
             ..terms
         };
         self.transmit(path, move |world| {
-            if world.listening {
-                let card = world.card(Machine::TARGET);
-                world.arrivals.push_back(NewConnection::Rdma(Box::new(End {
+            let target = Machine::at(world.cables.port_of(path));
+            if world.listening.contains(&target) {
+                let card = world.card(target);
+                let arrivals = world.arrivals.entry(target).or_default();
+                arrivals.push_back(NewConnection::Rdma(Box::new(End {
                     card,
                     other: host,
                     path: path.reversed(),

@@ -119,7 +119,7 @@ impl World {
     }
 
     fn limits(&self, machine: Machine) -> DeviceAttr {
-        if machine == Machine::TARGET {
+        if machine.is_target() {
             self.hardware.target_device
         } else {
             self.hardware.host_device
