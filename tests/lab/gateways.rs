@@ -10,7 +10,14 @@ fn linux_survives(faults: &[Option<Fault>]) {
     let cluster = Cluster::start();
     let (sandbox, mut log) = (&cluster.sandbox, KernelLog::watch());
     let cable = Cable::new(sandbox);
-    let mut gateways = [(); 2].map(|()| cluster.gateway(Rdma, "rbd://rbd/disk --size 4M"));
+    // An emulated processor can take longer to load librbd than a start waits for Ceph.
+    let mut gateways = [(); 2].map(|()| {
+        let gateway = cluster.gateway(Rdma, "rbd://rbd/disk --size 4M --wait-for-images");
+        wait_until("the image to be open", || {
+            gateway.volume("disk")["trouble"].is_null()
+        });
+        gateway
+    });
     let options = "--nr-io-queues 1 --queue-size 16 --reconnect-delay 2";
     let routes = [sandbox.clone(), sandbox.clone().off_the_cable()];
     let paths = [0, 1].map(|index| {
