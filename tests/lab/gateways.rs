@@ -10,7 +10,14 @@ fn linux_survives(faults: &[Option<Fault>]) {
     let cluster = Cluster::start();
     let (sandbox, mut log) = (&cluster.sandbox, KernelLog::watch());
     let cable = Cable::new(sandbox);
-    let mut gateways = [(); 2].map(|()| cluster.gateway(Rdma, "rbd://rbd/disk --size 4M"));
+    // An emulated processor can take longer to load librbd than a start waits for Ceph.
+    let mut gateways = [(); 2].map(|()| {
+        let gateway = cluster.gateway(Rdma, "rbd://rbd/disk --size 4M --wait-for-images");
+        wait_until("the image to be open", || {
+            gateway.volume("disk")["trouble"].is_null()
+        });
+        gateway
+    });
     let options = "--nr-io-queues 1 --queue-size 16 --reconnect-delay 2";
     let routes = [sandbox.clone(), sandbox.clone().off_the_cable()];
     let paths = [0, 1].map(|index| {
@@ -25,17 +32,17 @@ fn linux_survives(faults: &[Option<Fault>]) {
     assert_eq!(paths[1].disks().len(), 1);
     for &fault in faults {
         let victim = owner(&gateways, "disk");
-        paths.iter().for_each(Host::wait_until_live);
+
         for (index, path) in paths.iter().enumerate() {
             let state = if index == victim {
                 "optimized"
             } else {
                 "inaccessible"
             };
-            let log = sandbox
-                .json(&format!("nvme ana-log {} -o json", path.device()))
-                .to_string();
-            assert!(log.contains(&format!("\"{state}\"")), "{log}");
+            wait_until("the path to be back, in its ANA state", || {
+                let log = sandbox.try_sh(&format!("nvme ana-log {} -o json", path.device()));
+                log.stdout.contains(&format!("\"{state}\""))
+            });
         }
         match fault {
             Some(fault) => gateways[victim].suffer(fault),
