@@ -298,11 +298,24 @@ fn systemd_accepts_the_unit() {
     let complaints = Sandbox::new().sh(&format!(
         "farblock man man
          sed 's|/usr/bin/farblock|{binary}|' '{root}/../packaging/farblock.service' >farblock.service
-         systemd-analyze verify --man=no ./farblock.service 2>&1
+         sed 's|/usr/bin/farblock|{binary}|' '{root}/../packaging/farblock-attach@.service' >farblock-attach@a.service
+         systemd-analyze verify --man=no ./farblock.service ./farblock-attach@a.service 2>&1
          ls man/man1/farblock-serve.1 man/man1/farblock-volume-add.1 man/man8/mount.farblock.8 >/dev/null"
     ));
     // It exits with 0 over a setting that it does not understand.
     assert!(!complaints.contains("farblock"), "{complaints}");
+}
+
+#[test]
+fn without_ublk_attach_and_the_doctor_give_the_cure() {
+    let sandbox = Sandbox::new();
+    sandbox.sh("mkdir empty");
+    let bare = sandbox.with_bind_mount("empty", "/dev");
+    let attach = bare.try_sh("farblock attach tcp://127.0.0.1:1/disk --json");
+    attach.failed_with("no_ublk");
+    attach.refused(&["modprobe ublk_drv"]);
+    let findings = bare.try_sh("farblock doctor").stdout;
+    assert!(findings.contains("modprobe ublk_drv"), "{findings}");
 }
 
 #[test]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from . import clients, jobs, loads, servers
 from .clients import Attachment, Client
 from .comparisons import Comparison, Contender, Stack
-from .options import Options
+from .options import Options, in_lab
 from .rig import Rig
 from .servers import Export
 
@@ -58,9 +58,9 @@ def comparisons(options: Options) -> dict[str, Comparison]:
 
     def against(peer: str, client: Client, goal: float) -> Comparison:
         return Comparison(
-            f"farblock attach against {peer}, RDMA",
-            Contender("farblock attach", (Stack(target, Attach()),)),
-            Contender(peer, (Stack(target, client),)),
+            f"farblock attach against {peer}, RDMA" + (", on one device" if in_lab() else ""),
+            Contender("farblock attach", (Stack(target, Attach(), short_cut=in_lab()),)),
+            Contender(peer, (Stack(target, client, short_cut=in_lab()),)),
             work,
             dict.fromkeys(work, goal),
         )

@@ -55,12 +55,16 @@ impl Device {
     /// Adds a device with a queue for each of the session's threads, which must be no more than the
     /// machine's processors. Its disk appears when it [runs](Self::run).
     pub fn add(
-        session: ThreadedSession,
+        mut session: ThreadedSession,
         mut driver: Driver,
         cookie: u64,
     ) -> Result<Self, DeviceError> {
-        let namespace = &session.first.namespaces()[0];
-        let info = driver.add(namespace, session.threads(), cookie)?;
+        let namespace = session.first.namespaces()[0].clone();
+        // The disk stays read-only, even if the target lets this host write later.
+        if namespace.read_only {
+            session.first.channel().stay_read_only();
+        }
+        let info = driver.add(&namespace, session.threads(), cookie)?;
         let queues = open_queues(&info).inspect_err(|_| drop(driver.delete(info.id())))?;
         Ok(Self::new(session, driver, info, queues))
     }
@@ -83,23 +87,19 @@ impl Device {
     }
 
     fn new(
-        mut session: ThreadedSession,
+        session: ThreadedSession,
         driver: Driver,
         info: DeviceInfo,
         queues: Vec<Queue>,
     ) -> Self {
         assert_eq!(queues.len(), usize::from(session.threads()));
-        let namespace = session.first.namespaces()[0].clone();
-        // The disk stays read-only, even if the target lets this host write later.
-        if namespace.read_only {
-            session.first.channel().stay_read_only();
-        }
+        let size = session.first.namespaces()[0].size;
         let (sizes, received) = mpsc::channel();
         let others = session.others.iter().map(|thread| thread.waker.clone());
         let wakers = others.chain([session.first.waker()]).collect();
         Self {
             session,
-            supervisor: Supervisor::new(driver, info, namespace.size, received),
+            supervisor: Supervisor::new(driver, info, size, received),
             queues,
             handle: DeviceHandle::new(info.id(), wakers, sizes),
         }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use farblock_common::shell::Word;
 use farblock_common::units::format_size;
-use farblock_initiator::ublk::{DeviceId, DeviceState, Driver};
+use farblock_initiator::ublk::{DeviceError, DeviceId, DeviceState, Driver};
 use farblock_initiator::{Status, Url};
 use serde::{Deserialize, Serialize};
 
@@ -79,7 +79,11 @@ fn query(record: &Record) -> Outcome<Option<DeviceStatus>> {
     if let Some(served) = ask(record)? {
         return Ok(Some(DeviceStatus::Served(Box::new(served))));
     }
-    let info = record.info(&mut Driver::open().map_err(device_failure)?)?;
+    let info = match Driver::open() {
+        // The record has outlived the driver, and so its device.
+        Err(DeviceError::NoDriver) => None,
+        driver => record.info(&mut driver.map_err(device_failure)?)?,
+    };
     Ok(info.map(|info| {
         DeviceStatus::Unserved(UnservedDevice {
             block_device: record.device.to_string(),

@@ -90,44 +90,48 @@ fn detach_refuses_a_device_in_use_and_force_fails_what_waits() {
     assert!(!fs::exists(device.path()).unwrap());
 }
 
-#[test]
-fn bad_input_is_refused() {
-    let (sandbox, target, device) = serve_and_attach(Tcp, "1M", "");
-    let url = target.url();
-    let unnamed = url.strip_suffix("/disk").unwrap();
-    for (command, kind) in [
-        (format!("attach {url}"), "volume_in_use"),
-        (format!("attach {unnamed}"), "volume_in_use"),
-        ("detach /dev/null".into(), "no_such_device"),
-    ] {
-        (sandbox.try_sh(&format!("farblock {command} --json"))).failed_with(kind);
-    }
-    let as_nobody = (sandbox.as_user(NOBODY)).try_sh(&format!("farblock attach {url} --json"));
-    as_nobody.failed_with("not_permitted");
-    device.detach();
-    assert_eq!(fs::read_dir("/sys/class/ublk-char").unwrap().count(), 0);
-}
+mod long {
+    use super::*;
 
-#[test]
-fn it_grows_with_the_volume_or_says_that_it_cannot() {
-    let (sandbox, target, device) = serve_and_attach(Tcp, "1M", "");
-    sandbox.sh(&format!(
-        "farblock volume resize disk 2M {}",
-        target.control()
-    ));
-    if fs::read_to_string("/proc/sys/kernel/osrelease")
-        .unwrap()
-        .starts_with("6.12.")
-    {
-        device.wait_for_log("cannot follow");
-        assert!(
-            sandbox
-                .sh("farblock status")
-                .contains("the volume has grown")
-        );
-        assert_eq!(device.status()["size"], MIB);
-    } else {
-        wait_until("the device to grow", || device.attribute("size") == "4096");
+    #[test]
+    fn bad_input_is_refused() {
+        let (sandbox, target, device) = serve_and_attach(Tcp, "1M", "");
+        let url = target.url();
+        let unnamed = url.strip_suffix("/disk").unwrap();
+        for (command, kind) in [
+            (format!("attach {url}"), "volume_in_use"),
+            (format!("attach {unnamed}"), "volume_in_use"),
+            ("detach /dev/null".into(), "no_such_device"),
+        ] {
+            (sandbox.try_sh(&format!("farblock {command} --json"))).failed_with(kind);
+        }
+        let as_nobody = (sandbox.as_user(NOBODY)).try_sh(&format!("farblock attach {url} --json"));
+        as_nobody.failed_with("not_permitted");
+        device.detach();
+        assert_eq!(fs::read_dir("/sys/class/ublk-char").unwrap().count(), 0);
     }
-    device.detach();
+
+    #[test]
+    fn it_grows_with_the_volume_or_says_that_it_cannot() {
+        let (sandbox, target, device) = serve_and_attach(Tcp, "1M", "");
+        sandbox.sh(&format!(
+            "farblock volume resize disk 2M {}",
+            target.control()
+        ));
+        if fs::read_to_string("/proc/sys/kernel/osrelease")
+            .unwrap()
+            .starts_with("6.12.")
+        {
+            device.wait_for_log("cannot follow");
+            assert!(
+                sandbox
+                    .sh("farblock status")
+                    .contains("the volume has grown")
+            );
+            assert_eq!(device.status()["size"], MIB);
+        } else {
+            wait_until("the device to grow", || device.attribute("size") == "4096");
+        }
+        device.detach();
+    }
 }

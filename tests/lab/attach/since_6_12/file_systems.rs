@@ -6,7 +6,7 @@ use farblock_tests::{Ledger, assert_same, faults::start_of};
 use crate::attach::serve_and_attach;
 
 /// Makes, copies, renames and removes files, and compares each copy after a trip to the device.
-const METADATA_LOAD: &str = r#"sh -ec '
+const METADATA_LOAD: &str = r#"nice sh -ec '
     until [ -e stop ]; do
       mkdir fs/new; cp pattern fs/new/file; sync fs/new/file; mv fs/new fs/old
       dd if=fs/old/file iflag=direct bs=64k status=none | cmp - pattern

@@ -10,41 +10,6 @@ use rustix::io::Errno;
 
 use crate::attach::{assert_gets_eio, serve_and_attach, start_write};
 
-#[test]
-fn a_checked_load_sees_no_kill() {
-    let (sandbox, mut target, mut device) = serve_and_attach(Rdma, "1M", "--threads 2");
-    let load = Ledger::start(device.path());
-    device.kill();
-    assert_eq!(device.status()["state"], "waiting");
-    device.restart();
-    load.wait_for_progress();
-    target.restart();
-    let expected = load.finish();
-    device.detach();
-    assert_same(
-        &start_of(&sandbox, "disk.img", expected.len() as u64),
-        &expected,
-    );
-}
-
-/// The kernel then has no command of the process left to cancel, which is how it sees other deaths.
-#[test]
-fn a_process_that_held_every_tag_is_replaced() {
-    let (sandbox, target, mut device) = serve_and_attach(Tcp, "4M", "--keep-alive-tmo 3600");
-    target.freeze();
-    let mut fio = sandbox.spawn(&format!(
-        "fio --name=full --filename={} --direct=1 --ioengine=libaio --rw=write:4k --bs=4k \
-         --iodepth=160 --io_size=640k --thread --clocksource=clock_gettime",
-        device.path()
-    ));
-    device.wait_for_writes_in_flight(device.attribute("mq/0/nr_tags").parse().unwrap());
-    device.kill();
-    target.thaw();
-    device.restart();
-    fio.wait().succeeded();
-    device.detach();
-}
-
 /// The proxy delays the killed process's write until a newer one has been acknowledged.
 #[test]
 fn the_last_write_of_a_killed_process_is_fenced() {
@@ -141,24 +106,63 @@ fn a_device_whose_volume_had_another_host_never_writes_again() {
     sandbox.attach(&target.url(), "").detach();
 }
 
-#[test]
-fn a_device_waits_for_its_own_volume_until_it_is_detached_by_force() {
-    let sandbox = Sandbox::new();
-    let mut target = sandbox.serve(Tcp, "disk=disk.img --size 1M");
-    let mut device = sandbox.attach(&target.url(), "");
-    device.kill();
-    target.restart_with("=disk.img", "=other.img");
-    sandbox
-        .try_sh(device.command())
-        .refused(&["cannot take over", "another volume"]);
+mod long {
+    use super::*;
 
-    let detach = format!("farblock detach {} --json", device.path());
-    sandbox.try_sh(&detach).failed_with("not_running");
-    let report = sandbox.json(&format!("{detach} --force"));
-    assert!(
-        report["warnings"]
-            .to_string()
-            .contains("may not be durable")
-    );
-    assert!(!fs::exists(device.path()).unwrap());
+    #[test]
+    fn a_checked_load_sees_no_kill() {
+        let (sandbox, mut target, mut device) = serve_and_attach(Rdma, "1M", "--threads 2");
+        let load = Ledger::start(device.path());
+        device.kill();
+        assert_eq!(device.status()["state"], "waiting");
+        device.restart();
+        load.wait_for_progress();
+        target.restart();
+        let expected = load.finish();
+        device.detach();
+        assert_same(
+            &start_of(&sandbox, "disk.img", expected.len() as u64),
+            &expected,
+        );
+    }
+
+    /// The kernel then has no command of the process left to cancel, which is how it sees other deaths.
+    #[test]
+    fn a_process_that_held_every_tag_is_replaced() {
+        let (sandbox, target, mut device) = serve_and_attach(Tcp, "4M", "--keep-alive-tmo 3600");
+        target.freeze();
+        let mut fio = sandbox.spawn(&format!(
+            "fio --name=full --filename={} --direct=1 --ioengine=libaio --rw=write:4k --bs=4k \
+             --iodepth=160 --io_size=640k --thread --clocksource=clock_gettime",
+            device.path()
+        ));
+        device.wait_for_writes_in_flight(device.attribute("mq/0/nr_tags").parse().unwrap());
+        device.kill();
+        target.thaw();
+        device.restart();
+        fio.wait().succeeded();
+        device.detach();
+    }
+
+    #[test]
+    fn a_device_waits_for_its_own_volume_until_it_is_detached_by_force() {
+        let sandbox = Sandbox::new();
+        let mut target = sandbox.serve(Tcp, "disk=disk.img --size 1M");
+        let mut device = sandbox.attach(&target.url(), "");
+        device.kill();
+        target.restart_with("=disk.img", "=other.img");
+        sandbox
+            .try_sh(device.command())
+            .refused(&["cannot take over", "another volume"]);
+
+        let detach = format!("farblock detach {} --json", device.path());
+        sandbox.try_sh(&detach).failed_with("not_running");
+        let report = sandbox.json(&format!("{detach} --force"));
+        assert!(
+            report["warnings"]
+                .to_string()
+                .contains("may not be durable")
+        );
+        assert!(!fs::exists(device.path()).unwrap());
+    }
 }
