@@ -31,10 +31,10 @@ class Xfs:
 
 @contextmanager
 def xfs(rig: Rig) -> Iterator[Xfs]:
-    """An empty file system of 200 GiB. Only what is written to it takes space."""
+    """An empty file system of 1 TiB. Only what is written to it takes space."""
     with rig.target.folder(rig.options.disk_dir) as parent:
         file, folder = f"{parent}/xfs.img", f"{parent}/xfs"
-        rig.target.run(f"truncate -s 200G {file}; mkfs.xfs -q -m reflink=1 {file}; mkdir {folder}")
+        rig.target.run(f"truncate -s 1T {file}; mkfs.xfs -q -l size=128m {file}; mkdir {folder}")
         device = rig.target.run(f"losetup --find --show --direct-io=on {file}").strip()
         with rig.target.setting(
             f"mount {device} {folder}", f"umount {folder}; losetup --detach {device}"
