@@ -86,12 +86,7 @@ impl Device {
         Ok(Self::new(session, driver, info, queues))
     }
 
-    fn new(
-        session: ThreadedSession,
-        driver: Driver,
-        info: DeviceInfo,
-        queues: Vec<Queue>,
-    ) -> Self {
+    fn new(session: ThreadedSession, driver: Driver, info: DeviceInfo, queues: Vec<Queue>) -> Self {
         assert_eq!(queues.len(), usize::from(session.threads()));
         let size = session.first.namespaces()[0].size;
         let (sizes, received) = mpsc::channel();
