@@ -10,5 +10,6 @@ mod long {
         a_killed_mount_is_fenced_by_the_other_version,
         commands_reach_processes_of_the_other_version,
         a_mount_of_the_first_release_is_displaced,
+        a_mount_of_the_first_release_works_through_a_standby,
     );
 }

@@ -229,6 +229,10 @@ impl EventLoop for Worker {
         busy | self.authenticate()
     }
 
+    fn awaits_threads(&self) -> bool {
+        self.cx.awaits_threads
+    }
+
     fn arm(&mut self) {
         (self.cx.resources.pollers.iter_mut()).for_each(|(_, poller)| poller.arm());
     }

@@ -16,6 +16,7 @@ use super::operations::{
     WRITER, configure, open_volume, serve_configured, serve_with_secrets, volume,
 };
 use super::refusals::mount_is_refused;
+use crate::ceph::Cluster;
 use crate::faults::order::{assert_a_queued_write_is_fenced, assert_first_block_is, blocked_write};
 use crate::faults::takeover;
 use crate::faults::{XfsIo, load, wait_until_no_connections};
@@ -37,6 +38,16 @@ fn build_first_release() -> PathBuf {
         .unwrap();
     assert!(output.status.success(), "tools/first-release failed");
     String::from_utf8(output.stdout).unwrap().trim_end().into()
+}
+
+/// The first release knows no ANA, so its I/O must wait at a standby until that has the volume.
+pub fn a_mount_of_the_first_release_works_through_a_standby(transport: Transport) {
+    let cluster = Cluster::start();
+    let gateways = [(); 2].map(|()| cluster.gateway(transport, "rbd://rbd/disk --size 4M"));
+    let old = Installation::new(&cluster.sandbox, first_release());
+    let mount = old.sandbox.mount(&gateways[1].url(), "");
+    load(&cluster.sandbox, &mount).finish();
+    assert!(gateways[1].owns("disk"));
 }
 
 /// Both orders of the two versions.
