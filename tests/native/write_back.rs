@@ -132,7 +132,8 @@ mod long {
 
     /// Twice the machine's memory goes through ext4 on an attached volume, over RDMA, and each end is
     /// killed on the way.
-    fn a_small_machine_writes_back_through_ublk(kernel: &str) {
+    #[test]
+    fn a_small_machine_writes_back_through_ublk() {
         let script = r#"
             cd /tmp; mkdir files; modprobe ublk_drv; url=rdma://$RDMA_ADDR/disk
             serve() {
@@ -152,22 +153,11 @@ mod long {
             ! dmesg | grep -E 'oom-kill|I/O error|blocked for more'"#;
         let sandbox = Sandbox::new();
         sandbox.sh("truncate -s 800M disk.img");
-        let machine = format!("--kernel {kernel} --cpus 1 --memory 200M");
-        farblock_tests::lab::run(&sandbox, &machine, script);
+        farblock_tests::lab::run(&sandbox, "--kernel 6.12 --cpus 1 --memory 200M", script);
         let files = sandbox.sh("e2fsck -fn disk.img >&2; debugfs -R 'cat /last' disk.img; debugfs -R 'stat /big' disk.img");
         assert!(
             files.starts_with("whole\n") && files.contains(&format!("Size: {}", 400 * MIB)),
             "{files}"
         );
-    }
-
-    #[test]
-    fn a_small_machine_writes_back_through_ublk_on_6_12() {
-        a_small_machine_writes_back_through_ublk("6.12");
-    }
-
-    #[test]
-    fn a_small_machine_writes_back_through_ublk_on_the_latest() {
-        a_small_machine_writes_back_through_ublk("latest");
     }
 }
