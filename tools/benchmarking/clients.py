@@ -67,8 +67,8 @@ class Mount:
         return f"farblock mount {self.options}".strip() + f"; {loads.Fio.SETTINGS}"
 
     def attach(self, rig: Rig, export: Export) -> AbstractContextManager[Attachment]:
-        connection = connection(rig, export)
-        return _mounted(rig, f"{rig.farblock} mount {connection} DIR -f {self.options}")
+        target = connection(rig, export)
+        return _mounted(rig, f"{rig.farblock} mount {target} DIR -f {self.options}")
 
 
 @dataclass(frozen=True)
