@@ -12,6 +12,7 @@ mod preflight;
 mod reconcile;
 mod set;
 mod storage;
+mod terms;
 mod update;
 mod validate;
 mod volume;
@@ -27,9 +28,9 @@ use farblock_common::mutex::lock;
 use self::catalog::Catalog;
 pub use self::error::{Error, OneSidedNeed};
 use self::name_locks::{NameGuard, NameLocks};
-pub use self::pool::{Content, Taken};
 pub use self::preflight::Finding;
 pub use self::reconcile::Change;
+pub use self::terms::{Content, Taken};
 pub use self::update::Update;
 
 use self::storage::Storage;

@@ -7,6 +7,8 @@ use farblock_common::platform::ZeroMode;
 use farblock_common::wire::extensions::Region;
 use farblock_common::wire::{AdminCommand, FabricsCommand, Status};
 
+use crate::backend::{is_inaccessible, is_lack_of_space};
+
 pub(super) const INVALID_FIELD: Status = Status::INVALID_FIELD.permanent();
 pub(super) const SEQUENCE_ERROR: Status = Status::SEQUENCE_ERROR.permanent();
 
@@ -106,5 +108,16 @@ pub(super) struct Failure {
 impl From<Status> for Failure {
     fn from(status: Status) -> Self {
         Self { status, result: 0 }
+    }
+}
+
+/// The status of a command whose block operation has failed.
+pub(super) fn status_of(error: &std::io::Error) -> Status {
+    if is_lack_of_space(error) {
+        Status::CAPACITY_EXCEEDED.permanent()
+    } else if is_inaccessible(error) {
+        Status::ANA_INACCESSIBLE
+    } else {
+        Status::INTERNAL_ERROR.permanent()
     }
 }

@@ -7,9 +7,8 @@
 use farblock_common::wire::Status;
 use farblock_common::wire::extensions::Extensions;
 
-use super::command::Io;
+use super::command::{Io, status_of};
 use super::context::Context;
-use super::io::status_of;
 use crate::namespace::NamespaceChannel;
 use crate::registry::{Controller, Registry, Role};
 use crate::subsystem::Subsystem;

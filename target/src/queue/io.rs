@@ -1,6 +1,5 @@
 //! Executes I/O commands (NVM Command Set 1.0, section 3.2), as block operations of the backend.
 
-use std::io;
 use std::ops::Range;
 use std::task::Poll;
 use std::time::Duration;
@@ -13,7 +12,7 @@ use zerocopy::IntoBytes;
 use super::command::{Command, Io, Outcome};
 use super::request::{DataBuffer, Request};
 use super::validate;
-use crate::backend::{BlockIo, is_inaccessible, is_lack_of_space};
+use crate::backend::BlockIo;
 use crate::namespace::NamespaceChannel;
 use crate::registry::ConnectionHandle;
 use crate::transport::{Data, Resources, Transport};
@@ -97,17 +96,6 @@ pub(super) fn next_operation(request: &Request, namespace: &NamespaceChannel) ->
         },
         _ => BlockIo::Flush,
     })
-}
-
-/// The status of a command whose block operation has failed.
-pub(super) fn status_of(error: &io::Error) -> Status {
-    if is_lack_of_space(error) {
-        Status::CAPACITY_EXCEEDED.permanent()
-    } else if is_inaccessible(error) {
-        Status::ANA_INACCESSIBLE
-    } else {
-        Status::INTERNAL_ERROR.permanent()
-    }
 }
 
 /// Counts a command that has succeeded.

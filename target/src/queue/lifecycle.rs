@@ -346,7 +346,7 @@ impl Lifecycle<'_> {
             Command::Io { io, .. } => warn!("{name}: {io} failed: {error}"),
             _ => warn!("{name}: the flush of a controller's shutdown failed: {error}"),
         }
-        self.complete(key, Err(super::io::status_of(error).into()));
+        self.complete(key, Err(super::command::status_of(error).into()));
     }
 
     /// Continues the Advertise and Withdraw commands, in order.

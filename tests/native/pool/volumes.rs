@@ -194,7 +194,8 @@ fn no_name_reaches_outside_the_pool() {
     let target = sandbox.serve(Tcp, "--pool pool");
     sandbox.sh("farblock volume create db --size 1M; farblock snapshot create db@a
                 cp -r pool/db outside; ln -s ../outside pool/link; ln -s ../../../outside/snapshots/a pool/db/snapshots/link");
-    let listing = || sandbox.sh("find pool outside -printf '%p %s\\n' | sort; ls");
+    let listing =
+        || sandbox.sh("find pool outside -printf '%p %s\\n' | sort; ls --ignore='unused*'");
     let before = listing();
     let socket = target.status()["control"].as_str().unwrap().to_owned();
     for name in [

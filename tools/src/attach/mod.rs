@@ -25,6 +25,7 @@ use self::record::{Lock, Record};
 use self::wording::device_failure;
 use crate::connection::{Connection, connect_failure};
 use crate::failure::{Context, ErrorKind, Failure, Outcome};
+use crate::mount::identity;
 use crate::threads::Threads;
 use crate::{daemon, limits, retry, signals};
 
@@ -69,7 +70,9 @@ impl AttachArgs {
         if !self.foreground && !daemon::is_this_process() {
             return daemon::spawn();
         }
-        let options = self.connection.options()?;
+        let mut options = self.connection.options()?;
+        // A device that was detached by force may still have writes on their way.
+        options.session_alias = identity::of_path(self.url.to_string().as_ref());
         let mut driver = Driver::open().map_err(device_failure)?;
         prepare_process()?;
         let lock = Lock::take(&self.url)?;
@@ -137,7 +140,15 @@ impl AttachArgs {
         options.session_id = Some(record.session_id);
         options.recovery = Some(Arc::clone(&recovery));
         let attempt = || ThreadedSession::connect(&self.url, &options, info.queues());
-        let session = self.connect(attempt).map_err(|error| {
+        let session = self.connect(attempt);
+        // While that took its time, the device may have been detached, and its number given to another.
+        if record.info(&mut driver)?.is_none() {
+            return Err(Failure::new(format_args!(
+                "{} has been detached meanwhile",
+                record.device
+            )));
+        }
+        let session = session.map_err(|error| {
             if error.kind() != ConnectErrorKind::Displaced {
                 let device = record.device;
                 return connect_failure(&error).prefixed(format_args!("cannot take over {device}"));

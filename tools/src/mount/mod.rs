@@ -1,7 +1,7 @@
 //! `farblock mount`, and the process that it leaves running.
 
 pub mod helper;
-mod identity;
+pub mod identity;
 mod settings;
 pub mod status;
 pub mod unmount;

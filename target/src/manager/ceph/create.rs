@@ -10,7 +10,7 @@ use super::entry::{self, Entry, Operation, Pending};
 use crate::ceph::{self, CephErrorKind, ImageUrl};
 use crate::limits;
 use crate::manager::error::Error;
-use crate::manager::pool::{Content, check_same_terms};
+use crate::manager::terms::{Content, check_same_terms};
 use crate::manager::validate::{self, Listeners};
 use crate::manager::volume::Origin;
 use crate::name::Name;

@@ -9,7 +9,7 @@ use super::CephPool;
 use super::entry::{self, Entry, Operation};
 use crate::ceph::{CephError, ImageUrl, cannot};
 use crate::manager::error::Error;
-use crate::manager::pool::Taken;
+use crate::manager::terms::Taken;
 use crate::name::{Name, SnapshotName};
 use crate::spec::{ImageSpec, Nguid};
 use crate::status::SnapshotStatus;

@@ -1,10 +1,7 @@
 //! Adds a volume to the pool.
 
-use std::collections::BTreeMap;
-
 use farblock_common::mutex::lock;
 use farblock_common::nqn::Nqn;
-use serde::{Deserialize, Serialize};
 use tracing::{error, info};
 use uuid::Uuid;
 
@@ -13,23 +10,12 @@ use crate::backend::file::BackingFile;
 use crate::image::Image;
 use crate::manager::Manager;
 use crate::manager::error::Error;
+use crate::manager::terms::{Content, check_same_terms};
 use crate::manager::validate::{self, Listeners};
-use crate::manager::volume::{Origin, Volume};
+use crate::manager::volume::Origin;
 use crate::name::{Name, SnapshotName};
 use crate::pool::{self, Pool, Staged, VolumeRecord, cannot};
-use crate::spec::{HostRule, Nguid, Policy, VolumeSpec, is_rbd};
-
-/// What a new volume of the pool holds.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Content {
-    /// Zeros, as many as its image's size says.
-    Zeros,
-    /// What this snapshot holds.
-    Clone(SnapshotName),
-    /// What its image holds, which stays at its own path.
-    Kept,
-}
+use crate::spec::{Nguid, VolumeSpec, is_rbd};
 
 impl Manager {
     /// Adds a volume to the pool, and serves it. Returns false if the pool had it already, on the
@@ -125,69 +111,4 @@ pub(super) fn stage_copy(pool: &Pool, source: &SnapshotName, staged: &Staged) ->
         .create_image(0o600)
         .and_then(|image| pool::copy(&snapshot, &image));
     Ok(copied.map_err(cannot("copy", &pool.snapshot_image(source)))?)
-}
-
-/// Fails with the first term in which a request differs from the volume that exists.
-pub(in crate::manager) fn check_same_terms(
-    existing: &Volume,
-    record: &VolumeRecord,
-    wanted: &VolumeSpec,
-    content: &Content,
-) -> Result<(), Error> {
-    fn differs<T: PartialEq>(given: Option<T>, actual: T) -> bool {
-        given.is_some_and(|given| given != actual)
-    }
-    fn hosts(policy: &Policy) -> (bool, BTreeMap<&Nqn, &HostRule>) {
-        let rules = policy.hosts.iter().map(|rule| (&rule.nqn, rule));
-        (policy.any_host, rules.collect())
-    }
-    let options = |VolumeSpec {
-                       image,
-                       policy,
-                       one_sided,
-                       ..
-                   }: &VolumeSpec| {
-        (
-            [
-                image.read_only,
-                image.preallocate,
-                image.cache,
-                policy.shared,
-            ],
-            image.backend,
-            *one_sided,
-        )
-    };
-    let has_content = match content {
-        Content::Zeros => record.image.is_none() && record.source.is_none(),
-        Content::Clone(source) => record.source.as_ref() == Some(source),
-        Content::Kept => record.image.as_ref() == Some(&wanted.image.path),
-    };
-    let (served, size) = (
-        &existing.spec,
-        existing.subsystem.namespace.state().geometry.size,
-    );
-    let terms = [
-        ("another source", !has_content),
-        ("another size", differs(wanted.image.size, size)),
-        (
-            "another block size",
-            differs(wanted.image.block_size, record.block_size),
-        ),
-        ("another NQN", differs(wanted.nqn.as_ref(), &record.nqn)),
-        ("another UUID", differs(wanted.image.uuid, record.uuid)),
-        ("other options", options(wanted) != options(served)),
-        (
-            "other hosts or secrets",
-            hosts(&wanted.policy) != hosts(&served.policy),
-        ),
-        ("other limits", wanted.limits != served.limits),
-    ];
-    match terms.into_iter().find(|&(_, is_different)| is_different) {
-        Some((term, _)) => Err(Error::OtherTerms {
-            name: record.name.clone(),
-            term,
-        }),
-        None => Ok(()),
-    }
 }

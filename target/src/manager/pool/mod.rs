@@ -9,10 +9,7 @@ mod snapshot;
 
 use std::fs::File;
 
-pub use self::create::Content;
-pub(super) use self::create::check_same_terms;
 pub(super) use self::open_snapshots::OnDemand;
-pub use self::snapshot::Taken;
 use super::Manager;
 use super::ceph::CephPool;
 use super::error::Error;

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::time::{Duration, Instant, SystemTime};
 
 use farblock_common::sparse::count_extents;
-use serde::{Deserialize, Serialize};
 use tracing::info;
 use uuid::Uuid;
 
@@ -13,24 +12,14 @@ use crate::limits;
 use crate::manager::Manager;
 use crate::manager::ceph::CephPool;
 use crate::manager::error::Error;
+use crate::manager::terms::Taken;
 use crate::manager::volume::Volume;
 use crate::name::SnapshotName;
 use crate::pool::{self, SnapshotRecord, cannot};
-use crate::status::{SnapshotStatus, VolumeFault};
+use crate::status::VolumeFault;
 
 /// How long XFS and btrfs take to share one extent, on a slow machine.
 const REFLINK_PER_EXTENT: Duration = Duration::from_micros(40);
-
-/// The result of [`Manager::snapshot`].
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Taken {
-    /// The snapshot.
-    pub snapshot: SnapshotStatus,
-    /// False if it had been taken before, and was left as it is.
-    pub changed: bool,
-    /// How long the volume was paused, in seconds. `None` unless it was reflinked.
-    pub pause_s: Option<f64>,
-}
 
 impl Manager {
     /// Takes a snapshot, unless it exists. Fails if that would pause hosts for longer than `max_pause`.
