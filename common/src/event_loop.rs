@@ -27,11 +27,6 @@ pub trait EventLoop {
     /// Runs one iteration without blocking. Returns true if it did any work.
     fn run_once(&mut self) -> bool;
 
-    /// True if the last iteration has left work with other threads, whose processors a busy poll would take.
-    fn awaits_threads(&self) -> bool {
-        false
-    }
-
     /// Arms each RDMA completion queue, so that its next completion ends the coming sleep.
     fn arm(&mut self);
 
@@ -98,9 +93,7 @@ impl AdaptivePoller {
         }
         let now = event_loop.ring().now();
         let idle = now - *self.idle_since.get_or_insert(now);
-        let may_poll =
-            self.backoff_until.is_none_or(|until| until <= now) && !event_loop.awaits_threads();
-        if idle < self.poll_budget && may_poll {
+        if idle < self.poll_budget && self.backoff_until.is_none_or(|until| until <= now) {
             return PollState::Poll;
         }
         event_loop.arm();

@@ -23,8 +23,6 @@ pub(crate) struct Context {
     pub(crate) notifications: Arc<Notifications>,
     /// The jobs that the thread must send to the control thread.
     pub(crate) auth_jobs: Vec<AuthJob>,
-    /// True if a queue that ran in this iteration waits for its backend's threads, such as librbd's.
-    pub(crate) awaits_threads: bool,
     next_timer: Instant,
     /// When a queue that ran in the last iteration must run again.
     next_poll: Option<Instant>,
@@ -40,7 +38,6 @@ impl Context {
             auth_jobs: Vec::new(),
             next_timer: resources.now,
             next_poll: None,
-            awaits_threads: false,
             resources,
         }
     }
@@ -63,7 +60,6 @@ impl Context {
 
     pub(crate) fn begin_iteration(&mut self) {
         (self.resources.now, self.next_poll) = (self.resources.ring.now(), None);
-        self.awaits_threads = false;
     }
 
     /// Makes the thread check its queues' timers no later than `deadline`.

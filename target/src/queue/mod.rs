@@ -233,7 +233,6 @@ impl Queue {
                 self.connection.set_mapping(namespace);
             }
             progressed = namespace.poll(&mut io_context(cx, self.key, &self.connection));
-            cx.awaits_threads |= namespace.needs_poll();
         }
 
         // Requests that have waited go before new commands.

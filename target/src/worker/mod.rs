@@ -229,10 +229,6 @@ impl EventLoop for Worker {
         busy | self.authenticate()
     }
 
-    fn awaits_threads(&self) -> bool {
-        self.cx.awaits_threads
-    }
-
     fn arm(&mut self) {
         (self.cx.resources.pollers.iter_mut()).for_each(|(_, poller)| poller.arm());
     }
