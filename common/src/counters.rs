@@ -104,10 +104,14 @@ counters! {
     immediate_completions,
     /// Commands that travelled in another's SEND.
     bundled_commands,
+    /// Completions that travelled in another's SEND.
+    bundled_completions,
     /// RDMA READs posted.
     rdma_reads,
-    /// Writes that went through an advertised slot.
+    /// Writes that had an advertised slot to themselves.
     slot_writes,
+    /// Small writes that shared a slot.
+    packed_writes,
     /// Reads that bypassed the target's processor.
     one_sided_reads,
     /// Remote atomics.

@@ -127,9 +127,9 @@ impl<T> SendQueue<T> {
             }
             self.chain.push(SendWr { work, signaled });
         }
-        stats.work_requests.add(count);
+        (stats.work_requests).add(poll_group.post(self.qp, &mut self.chain)?);
         stats.doorbells.increment();
-        poll_group.post(self.qp, &mut self.chain)
+        Ok(())
     }
 
     /// Records that the first `count` requests have completed, and returns the next of their tags.
@@ -151,9 +151,9 @@ impl<T> SendQueue<T> {
         self.backlog.len()
     }
 
-    /// How many requests are queued, or posted and not known to be done.
-    pub fn unfinished(&self) -> usize {
-        self.backlog.len() + self.in_use()
+    /// How many requests have been queued so far.
+    pub fn pushed(&self) -> u64 {
+        self.posted + self.backlog.len() as u64
     }
 
     fn in_use(&self) -> usize {

@@ -31,12 +31,25 @@ fn assert_minimal_cost(backend: &str) {
         "{both}"
     );
     assert!(host.get("signaled") * 8 <= requests, "{both}");
-    assert!(host.get("doorbells") * 2 <= requests, "{both}");
+    assert!(host.get("doorbells") * 4 <= reads, "{both}");
     assert!(
         (reads..reads + MAX_ADMIN_COMMANDS).contains(&served.get("work_requests")),
         "{both}"
     );
     assert_eq!(served.get("bytes_copied"), 0, "{both}");
+
+    let small_writes = "--rw randwrite --bs 4k --iodepth 32 --destroy-data";
+    let (host, served) = run(&sandbox, &target, small_writes);
+    let (writes, both) = (host.get("writes"), format!("{host:?} {served:?}"));
+    for counter in ["packed_writes", "bundled_completions"] {
+        assert!(
+            host.get(counter) > 0 && host.get(counter) == served.get(counter),
+            "{both}"
+        );
+    }
+    // Each write would otherwise take a request of its own.
+    assert!(host.get("work_requests") < writes, "{both}");
+    assert_eq!(host.get("bytes_copied"), 0, "{both}");
 
     let large_writes = "--rw write --bs 128k --iodepth 4 --destroy-data --no-extensions";
     let (host, served) = run(&sandbox, &target, large_writes);
@@ -50,13 +63,33 @@ fn assert_minimal_cost(backend: &str) {
 }
 
 #[test]
-fn a_read_is_one_request_and_no_copy_on_uring() {
+fn io_takes_the_fewest_requests_and_copies_on_uring() {
     assert_minimal_cost("uring");
 }
 
 #[test]
-fn a_read_is_one_request_and_no_copy_on_mmap() {
+fn io_takes_the_fewest_requests_and_copies_on_mmap() {
     assert_minimal_cost("mmap");
+}
+
+#[test]
+fn a_lone_write_is_not_packed_nor_any_without_bundles_or_slots() {
+    let sandbox = Sandbox::new();
+    let target = sandbox.serve(Rdma, "disk.img --size 1M --backend mmap");
+    for (options, bundles_completions) in [
+        ("--iodepth 1", false),
+        ("--disable-extensions bundles", false),
+        ("--disable-extensions write_slots", true),
+    ] {
+        let job = format!("--rw randwrite --bs 4k --destroy-data --runtime 0.5 {options}");
+        let host = Counters::of(&sandbox.bench(&target.url(), &job));
+        assert_eq!(host.get("packed_writes"), 0, "{options}: {host:?}");
+        assert_eq!(
+            host.get("immediate_completions") < host.get("commands"),
+            bundles_completions,
+            "{options}: {host:?}"
+        );
+    }
 }
 
 /// It is here because the lab's kernels are known. On 6.1, io_uring cannot write to tmpfs without a worker.

@@ -23,6 +23,7 @@ mod multipath;
 mod nvmet;
 mod one_sided;
 mod operations;
+mod packed_writes;
 mod pool;
 mod reservations;
 mod rkeys;

@@ -478,3 +478,29 @@ fn a_device_can_be_removed_and_come_back() {
     }
     sandbox.sh("ip link delete spare0");
 }
+
+#[test]
+fn adjacent_writes_are_gathered_into_one_work_request() {
+    let mut pair = DevicePair::new(0);
+    let (near, far) = pair.connect(WITH_RQ);
+    let region = Region::anonymous(8192).unwrap();
+    let start = pair.expose(far, &region, Access::WRITE).unwrap();
+    // Ten in a row, which are more than a request holds, and two after a gap.
+    let offsets = (0..10).chain(11..13).map(|index| index * 512);
+    let mut expected = vec![0; region.size()];
+    let mut chain = Vec::new();
+    for offset in offsets {
+        let data = noise(offset as u64, 512);
+        expected[offset..][..512].copy_from_slice(&data);
+        let work = SendOp::Write {
+            from: Some(pair.host.buffer(&data)),
+            to: start.advanced(offset as u64),
+            immediate: None,
+        };
+        let signaled = false;
+        chain.push(SendWr { work, signaled });
+    }
+    assert_eq!(pair.host.poll_group.post(near.id, &mut chain).unwrap(), 3);
+    assert_eq!(pair.host.run(near, [KEEP_ALIVE]).unwrap(), 13);
+    assert_same(&region.span(0..region.size()).to_vec(), &expected);
+}

@@ -39,7 +39,7 @@ const MIN_SEEDS_FOR_COVERAGE: u64 = 400;
 const MAX_FAILURES: usize = 20;
 
 /// What the seeds must have done between them, or the simulator is testing less than it says.
-const REQUIRED: [&str; 36] = [
+const REQUIRED: [&str; 38] = [
     "flushes with a path down",
     "reads",
     "flushes",
@@ -47,7 +47,9 @@ const REQUIRED: [&str; 36] = [
     "reconnects",
     "immediate_completions",
     "bundled_commands",
+    "bundled_completions",
     "slot_writes",
+    "packed_writes",
     "one_sided_reads",
     "atomics",
     "checksum_errors",

@@ -46,7 +46,7 @@ fn commands() -> Vec<Vec<u8>> {
 
 fn bundles() -> Vec<Vec<u8>> {
     let whole = commands().concat();
-    [64, 128, 130, whole.len()]
+    [16, 19, 48, 64, 128, 130, whole.len()]
         .map(|len| whole[..len].into())
         .into()
 }

@@ -416,7 +416,10 @@ pub trait PollGroup: Send {
     fn establish(&mut self, qp: QpId, param: &ConnParam) -> Result<()>;
 
     /// Posts and empties `chain`, with one doorbell. The caller must not overflow the send queue.
-    fn post(&mut self, qp: QpId, chain: &mut Vec<SendWr>) -> Result<()>;
+    ///
+    /// Consecutive WRITEs to adjacent remote memory may be gathered into one work request, and still
+    /// count singly in [`QpEvent::SendsCompleted`]. Returns how many work requests the device got.
+    fn post(&mut self, qp: QpId, chain: &mut Vec<SendWr>) -> Result<usize>;
 
     /// Posts and empties `receives`: to the QP's receive queue, or with `None` to the SRQ.
     fn post_receives(&mut self, qp: Option<QpId>, receives: &mut Vec<RecvWr>) -> Result<()>;

@@ -111,6 +111,8 @@ pub(super) struct Device {
     limits: DeviceAttr,
     /// The most entries in a completion queue.
     pub(super) completion_entries: u32,
+    /// The most SGEs in a WRITE.
+    pub(super) send_sges: usize,
     /// The most bytes in a window.
     pub(super) window_bytes: usize,
     /// True if the device checks a peer's access against the memory window's bounds. Soft-RoCE
@@ -146,6 +148,7 @@ impl Device {
             limits: capabilities::choose(&context, &domain, &attributes),
             vectors: local.map_or(vectors, |local| vectors.min(local)).max(1),
             completion_entries: count(attributes.max_cqe),
+            send_sges: count(attributes.max_sge) as usize,
             // No attribute reports this limit, and a failed bind moves the QP to the error state.
             window_bytes: match attributes.vendor_id {
                 MELLANOX => 1 << 31,

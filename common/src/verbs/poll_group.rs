@@ -361,7 +361,7 @@ impl rdma::PollGroup for PollGroup {
         open(&mut self.connections, qp, "rdma_connect")?.establish(qp, param, &self.commands)
     }
 
-    fn post(&mut self, qp: QpId, chain: &mut Vec<SendWr>) -> Result<()> {
+    fn post(&mut self, qp: QpId, chain: &mut Vec<SendWr>) -> Result<usize> {
         let outcome = open(&mut self.connections, qp, "ibv_post_send")
             .and_then(|qp| qp.queue_pair.post(chain, &mut self.chain));
         chain.clear();

@@ -24,6 +24,8 @@ pub(super) struct QpContext {
     raw: NonNull<ibv_qp>,
     /// The longest message that can be sent inline.
     pub(super) inline: usize,
+    /// The most SGEs in a send work request.
+    pub(super) send_sges: usize,
     /// Destroyed after the QP, so that the peer loses access before it learns of the disconnect.
     pub(super) id: Arc<CmId>,
     /// The memory of the work requests that never completed.
@@ -44,8 +46,11 @@ impl QpContext {
         reservation: CqReservation,
         srq: Option<Arc<Srq>>,
         caps: QpCaps,
-        inline: u32,
+        inline: usize,
+        send_sges: usize,
     ) -> Result<Self> {
+        let [inline, max_send_sge] =
+            [inline, send_sges].map(|it| u32::try_from(it).expect("a few"));
         let create = |max_inline_data| {
             let mut attributes = ibv_qp_init_attr {
                 qp_context: ptr::null_mut(),
@@ -55,7 +60,7 @@ impl QpContext {
                 cap: ibv_qp_cap {
                     max_send_wr: caps.sends + 1,
                     max_recv_wr: caps.receives.unwrap_or(0),
-                    max_send_sge: 2,
+                    max_send_sge,
                     max_recv_sge: caps.receives.map_or(0, |_| 2),
                     max_inline_data,
                 },
@@ -73,6 +78,7 @@ impl QpContext {
         Ok(Self {
             raw,
             inline: inline as usize,
+            send_sges,
             id,
             retained: Mutex::default(),
             srq,

@@ -11,13 +11,18 @@ use super::error::{device_gone, failure};
 use super::qp_context::QpContext;
 use super::queue_pair::QueuePair;
 use super::receives::Srq;
+use super::send_wr::MAX_SGES;
 use crate::platform::rdma::{Device as _, QpCaps, Result};
+use crate::wire::Sqe;
+use crate::wire::bundle::CompletionBundle;
 use crate::wire::rdma_cm::Reject;
 
 const CALL: &str = "ibv_create_qp";
 /// The inline data sizes to request. A larger size than is used enlarges every send queue entry.
-const COMMAND_BYTES: u32 = 64;
-const RESPONSE_BYTES: u32 = 16;
+const COMMAND_BYTES: usize = Sqe::SIZE;
+const RESPONSE_BYTES: usize = CompletionBundle::MAX_SIZE;
+/// A SEND of a command and its data has this many.
+const MIN_SGES: usize = 2;
 
 pub(super) struct QpFactory {
     pub(super) srq: Option<Arc<Srq>>,
@@ -60,16 +65,20 @@ impl QpFactory {
     fn queue_pair(&self, id: Arc<CmId>, caps: QpCaps, is_active: bool) -> Result<QueuePair> {
         let srq = self.srq.clone().filter(|_| caps.receives.is_none());
         let reservation = self.cqs.reserve(QueuePair::completions(caps))?;
-        let inline = if is_active {
-            COMMAND_BYTES
+        // Only a host has WRITEs to gather.
+        let (inline, sges) = if is_active {
+            (
+                COMMAND_BYTES,
+                self.device.send_sges.clamp(MIN_SGES, MAX_SGES),
+            )
         } else {
-            RESPONSE_BYTES
+            (RESPONSE_BYTES, MIN_SGES)
         };
-        let context = QpContext::new(id, reservation, srq, caps, inline)?;
+        let context = QpContext::new(id, reservation, srq, caps, inline, sges)?;
         context.to_init_state()?;
         // A command with in-capsule data cannot be sent inline. Register the staging buffer now, so
         // that a lack of locked memory fails the connect and not an I/O.
-        let needs_staging = is_active || context.inline < inline as usize;
+        let needs_staging = is_active || context.inline < inline;
         let mut queue_pair = QueuePair::new(context, caps);
         if needs_staging {
             queue_pair.staging()?;

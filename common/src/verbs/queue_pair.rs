@@ -93,13 +93,13 @@ impl QueuePair {
         Ok(Head::Staged(place))
     }
 
-    /// Posts and empties `requests`. After a failure some may have been posted, so the spans of all
-    /// are kept.
+    /// Posts and empties `requests`, and returns how many work requests they made. After a failure
+    /// some may have been posted, so the spans of all are kept.
     pub(super) fn post(
         &mut self,
         requests: &mut Vec<SendWr>,
         chain: &mut SendWrList,
-    ) -> Result<()> {
+    ) -> Result<usize> {
         if self.posted - self.retired + requests.len() as u64 > self.caps.sends.into() {
             return Err(queue_overflow("ibv_post_send"));
         }
@@ -107,7 +107,7 @@ impl QueuePair {
         for (number, request) in (self.posted + 1..).zip(&*requests) {
             self.build_wr(number, request, chain)?;
         }
-        let outcome = self.post_send(chain);
+        let outcome = self.post_send(chain).map(|()| chain.len());
         for request in requests.drain(..) {
             self.posted += 1;
             let memory = match request.work {
@@ -122,7 +122,18 @@ impl QueuePair {
     }
 
     fn build_wr(&mut self, number: u64, request: &SendWr, chain: &mut SendWrList) -> Result<()> {
-        let builder = chain.push(WrId::Send(number), request.signaled);
+        let id = WrId::Send(number);
+        if let SendOp::Write {
+            from: Some(from),
+            to,
+            immediate: None,
+        } = &request.work
+            && let Some(last) = chain.write_ending_at(*to, self.context.send_sges)
+        {
+            last.gather(from, id, request.signaled);
+            return Ok(());
+        }
+        let builder = chain.push(id, request.signaled);
         match &request.work {
             SendOp::Send { head, body } => {
                 builder.send(

@@ -6,9 +6,13 @@ use std::{mem, ptr};
 use rdma_sys::ibv_wr_opcode::*;
 use rdma_sys::*;
 
+use super::capabilities::count;
 use super::completions::WrId;
 use crate::platform::rdma::{Atomic, Sge};
 use crate::wire::{RemoteAddr, RemoteKey};
+
+/// The most SGEs in a work request. On ConnectX, they fit the send queue entry that an inline command needs.
+pub(super) const MAX_SGES: usize = 8;
 
 /// The value of an unused SGE.
 pub(super) const EMPTY_SGE: ibv_sge = ibv_sge {
@@ -31,7 +35,7 @@ pub(super) fn entry(local: &Sge) -> ibv_sge {
 #[derive(Default)]
 pub(super) struct SendWrList {
     requests: Vec<ibv_send_wr>,
-    entries: Vec<[ibv_sge; 2]>,
+    entries: Vec<[ibv_sge; MAX_SGES]>,
 }
 
 // SAFETY: its pointers are followed only within the call that has set them.
@@ -41,6 +45,10 @@ impl SendWrList {
     pub(super) fn reserve(&mut self, len: usize) {
         self.requests.reserve(len);
         self.entries.reserve(len);
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.requests.len()
     }
 
     pub(super) fn clear(&mut self) {
@@ -53,16 +61,31 @@ impl SendWrList {
         let index = self.requests.len();
         // SAFETY: a work request is numbers and pointers.
         self.requests.push(unsafe { mem::zeroed() });
-        self.entries.push([EMPTY_SGE; 2]);
-        let request = &mut self.requests[index];
-        request.wr_id = id.into();
-        if signaled {
-            request.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
-        }
-        SendWrBuilder {
-            request,
+        self.entries.push([EMPTY_SGE; MAX_SGES]);
+        let mut builder = SendWrBuilder {
+            request: &mut self.requests[index],
             entries: &mut self.entries[index],
+        };
+        builder.set_completion(id, signaled);
+        builder
+    }
+
+    /// The last request, if it is a plain WRITE with data that ends at `end`, and has fewer than `sges` SGEs.
+    pub(super) fn write_ending_at(
+        &mut self,
+        end: RemoteAddr,
+        sges: usize,
+    ) -> Option<SendWrBuilder<'_>> {
+        let (request, entries) = (self.requests.last_mut()?, self.entries.last_mut()?);
+        let used = count(request.num_sge) as usize;
+        if request.opcode != IBV_WR_RDMA_WRITE || !(1..sges).contains(&used) {
+            return None;
         }
+        // SAFETY: a WRITE uses this member of the union.
+        let start = unsafe { request.wr.rdma };
+        let len: u64 = entries[..used].iter().map(|it| u64::from(it.length)).sum();
+        (start.rkey == end.key.0 && start.remote_addr.checked_add(len) == Some(end.address))
+            .then_some(SendWrBuilder { request, entries })
     }
 
     /// Links the requests, and returns the first. They stay valid until the chain is changed.
@@ -87,10 +110,17 @@ pub(super) enum Head<'a> {
 /// Sets the operation of one work request.
 pub(super) struct SendWrBuilder<'a> {
     request: &'a mut ibv_send_wr,
-    entries: &'a mut [ibv_sge; 2],
+    entries: &'a mut [ibv_sge; MAX_SGES],
 }
 
 impl SendWrBuilder<'_> {
+    fn set_completion(&mut self, id: WrId, signaled: bool) {
+        self.request.wr_id = id.into();
+        if signaled {
+            self.request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+        }
+    }
+
     fn set(&mut self, opcode: ibv_wr_opcode::Type, first: Option<ibv_sge>) {
         self.request.opcode = opcode;
         self.request.num_sge = c_int::from(first.is_some());
@@ -132,6 +162,13 @@ impl SendWrBuilder<'_> {
         self.set(opcode, from.map(entry));
         self.set_remote(to);
         self.request.imm_data_invalidated_rkey_union.imm_data = immediate.unwrap_or(0).to_be();
+    }
+
+    /// Adds the data of a later WRITE. The request takes its id, and is signalled if either is.
+    pub(super) fn gather(mut self, from: &Sge, id: WrId, signaled: bool) {
+        self.entries[count(self.request.num_sge) as usize] = entry(from);
+        self.request.num_sge += 1;
+        self.set_completion(id, signaled);
     }
 
     pub(super) fn read(mut self, into: &Sge, from: RemoteAddr) {

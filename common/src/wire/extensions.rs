@@ -39,6 +39,10 @@ flags! {
         /// The controller is to replace the volume's contents, so its first Claim also displaces the
         /// sessions of its own host that are away.
         const REPLACES = 1 << 12;
+        /// One SEND completes several commands.
+        const COMPLETION_BUNDLES = 1 << 13;
+        /// Small writes share a write slot.
+        const PACKED_WRITES = 1 << 14;
     }
 
     /// What a farblock target says of a volume in Identify Namespace.

@@ -36,6 +36,15 @@ pub enum Sgl {
         /// The data's length.
         length: u32,
     },
+    /// Already written to one page of such a slot. An extension.
+    Packed {
+        /// The slot's index.
+        index: u32,
+        /// The page's index in the slot.
+        page: u32,
+        /// The data's length.
+        length: u32,
+    },
 }
 
 const IN_CAPSULE: u8 = 0x01;
@@ -43,6 +52,7 @@ const KEYED: u8 = 0x40;
 const KEYED_INVALIDATE: u8 = 0x4F;
 const TRANSPORT: u8 = 0x5A;
 const SLOT: u8 = 0xF0;
+const PACKED: u8 = 0xF1;
 
 impl Sgl {
     /// A keyed descriptor has three bytes for its length.
@@ -55,7 +65,8 @@ impl Sgl {
             Self::Keyed { length, .. }
             | Self::InCapsule { length, .. }
             | Self::Transport { length }
-            | Self::Slot { length, .. } => length,
+            | Self::Slot { length, .. }
+            | Self::Packed { length, .. } => length,
         }
     }
 
@@ -77,6 +88,9 @@ impl Sgl {
             Self::InCapsule { offset, .. } => (IN_CAPSULE, offset, 0),
             Self::Transport { .. } => (TRANSPORT, 0, 0),
             Self::Slot { index, .. } => (SLOT, index.into(), 0),
+            Self::Packed { index, page, .. } => {
+                (PACKED, u64::from(index) | u64::from(page) << 32, 0)
+            }
         };
         let fields = u128::from(address)
             | u128::from(self.length()) << 64
@@ -105,6 +119,11 @@ impl Sgl {
             TRANSPORT => Self::Transport { length },
             SLOT => Self::Slot {
                 index: dword(0),
+                length,
+            },
+            PACKED => Self::Packed {
+                index: dword(0),
+                page: dword(4),
                 length,
             },
             _ if length == 0 => Self::None,

@@ -105,6 +105,13 @@ pub(crate) async fn negotiate_extensions(
         wanted.set(Extensions::ATOMICS, device.atomics && !read_only);
     }
     wanted.remove(options.disabled_extensions);
+    // These are switched off with the extensions that they build on.
+    wanted.set(
+        Extensions::COMPLETION_BUNDLES,
+        wanted.contains(Extensions::BUNDLES),
+    );
+    let can_pack = wanted.contains(Extensions::BUNDLES | Extensions::WRITE_SLOTS);
+    wanted.set(Extensions::PACKED_WRITES, can_pack);
     let offered = controller.identify.offer.extensions();
     let mut granted = Extensions::empty();
     if let Some(offered) = offered.filter(|_| options.extensions) {

@@ -35,9 +35,7 @@ pub(super) async fn connect_io_queues(
         access &= volume.map_or(Access::empty(), |volume| volume.access);
         let config = QueueConfig {
             in_capsule: controller.in_capsule,
-            checksums: extensions.contains(Extensions::CHECKSUMS),
-            bundles: extensions.contains(Extensions::BUNDLES),
-            write_slots: extensions.contains(Extensions::WRITE_SLOTS),
+            extensions,
             volume,
         };
         client.queues().configure(queue, config, client.now());

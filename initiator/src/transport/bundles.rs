@@ -7,9 +7,9 @@ use farblock_common::wire::Sqe;
 use zerocopy::IntoBytes;
 
 /// Larger bundles gain little, and delay the target's start on the first command.
-const MAX_COMMANDS: usize = 3;
+const MAX_COMMANDS: usize = 16;
 /// The first command is sent like a single one. The others are sent from one of this many buffers.
-const BUFFERS: usize = 64;
+const BUFFERS: usize = 32;
 const BUFFER_SIZE: usize = (MAX_COMMANDS - 1) * Sqe::SIZE;
 
 pub(super) struct Bundler {
@@ -17,6 +17,8 @@ pub(super) struct Bundler {
     /// The buffers, which are used round-robin.
     memory: Sge,
     next: usize,
+    /// By buffer, the number of the SEND that last used it.
+    last_sends: [u64; BUFFERS],
 }
 
 impl Bundler {
@@ -28,14 +30,14 @@ impl Bundler {
             pending: Vec::with_capacity(MAX_COMMANDS),
             memory,
             next: 0,
+            last_sends: [0; BUFFERS],
         }
     }
 
     pub fn push<T>(&mut self, command: Sqe, sends: &mut SendQueue<T>, stats: &Stats) {
         self.pending.push(command);
-        // With this many work requests unfinished, the device may not have read the next buffer
-        // yet. A SEND of one command needs no buffer.
-        if self.pending.len() == MAX_COMMANDS || sends.unfinished() >= BUFFERS {
+        // Until its SEND has completed, the device may read a buffer. One command alone needs none.
+        if self.pending.len() == MAX_COMMANDS || sends.retired() < self.last_sends[self.next] {
             self.flush(sends, stats);
         }
     }
@@ -49,6 +51,7 @@ impl Bundler {
             let (mut buffer, start) = (self.memory.clone(), self.next * BUFFER_SIZE);
             buffer.span.narrow(start..start + size_of_val(rest));
             buffer.span.write(0, rest.as_bytes());
+            self.last_sends[self.next] = sends.pushed() + 1;
             self.next = (self.next + 1) % BUFFERS;
             buffer
         });

@@ -108,7 +108,7 @@ pub(crate) struct Command {
     pub has_checksum: bool,
     /// On RDMA, true if the command is an RDMA READ or atomic that bypasses the target's CPU.
     pub one_sided: bool,
-    /// On RDMA, the write slot that holds the payload.
+    /// On RDMA, the write slot that holds the payload, alone or with others.
     pub slot: Option<u32>,
 }
 

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use farblock_common::counters::Stats;
 use farblock_common::memory::Pool;
 use farblock_common::platform::rdma::{Access, Device};
-use farblock_common::wire::extensions::Advertisement;
+use farblock_common::wire::extensions::{Advertisement, Extensions};
 
 pub(crate) use self::commands::{CommandOwner, CompletedCommand, JobPart, Operation, Payload};
 use self::connector::Connector;
@@ -37,10 +37,8 @@ const LOAD_PER_QUEUE: usize = 32;
 pub(crate) struct QueueConfig {
     /// The most in-capsule data in bytes, from IOCCSZ.
     pub in_capsule: u32,
-    /// The RDMA checksum extension. TCP's digests are negotiated by ICReq and ICResp.
-    pub checksums: bool,
-    pub bundles: bool,
-    pub write_slots: bool,
+    /// Those that the controller has granted. TCP's digests are negotiated by ICReq and ICResp.
+    pub extensions: Extensions,
     /// The volume's memory, if the target allows one-sided access.
     pub volume: Option<Advertisement>,
 }

@@ -140,11 +140,12 @@ impl Queue {
     ) -> Result<(), ConnectError> {
         let is_full = self.batch.len() * BATCH_DIVISOR >= self.commands.len();
         if !self.batch.is_empty() && (is_full || reactor.now() >= self.batch_deadline) {
+            let batch = self.batch.len();
             for (id, operation) in self.batch.drain(..) {
                 let command = self.commands.get(id)?;
                 match &mut self.connection {
                     Connection::Tcp(tcp) => tcp.send(id, operation, command),
-                    Connection::Rdma(rdma) => rdma.send(id, operation, command, stats),
+                    Connection::Rdma(rdma) => rdma.send(id, operation, command, batch, stats),
                 }
             }
         }

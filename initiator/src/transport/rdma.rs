@@ -10,9 +10,10 @@ use farblock_common::platform::rdma::{
 };
 use farblock_common::send_queue::SendQueue;
 use farblock_common::slab::Key;
-use farblock_common::wire::extensions::{self, Advertisement, Immediate};
+use farblock_common::wire::bundle::CompletionBundle;
+use farblock_common::wire::extensions::{self, Advertisement, Extensions, Immediate};
 use farblock_common::wire::rdma_cm::{Accept, Reject, Request};
-use farblock_common::wire::{CommandId, Cqe, RemoteAddr, Sgl, Sqe, Status};
+use farblock_common::wire::{CommandId, Cqe, PAGE_SIZE, RemoteAddr, Sgl, Sqe, Status};
 use zerocopy::IntoBytes;
 
 use super::bundles::Bundler;
@@ -28,6 +29,9 @@ use crate::reactor::{PollGroupId, Reactor};
 /// the send queue.
 const SENDS_PER_ENTRY: u32 = 2;
 const UNSIGNALED: u32 = 16;
+const RECEIVE_SIZE: usize = CompletionBundle::MAX_SIZE;
+/// Packed writes share a WRITE and a SEND, so fewer commands than this would save no work request.
+const MIN_PACKED_BATCH: usize = 3;
 
 fn qp_caps(entries: u16, max_sends: u32) -> QpCaps {
     QpCaps {
@@ -39,7 +43,7 @@ fn qp_caps(entries: u16, max_sends: u32) -> QpCaps {
 /// The most that a queue of this many entries pins: its queue pair, and the memory of its messages.
 pub(crate) fn pinned_by_queue(entries: u16) -> usize {
     let caps = qp_caps(entries, u32::MAX);
-    let messages = caps.sends as usize * Message::MAX + usize::from(entries) * Cqe::SIZE;
+    let messages = caps.sends as usize * Message::MAX + usize::from(entries) * RECEIVE_SIZE;
     caps.pinned_bytes() + messages + Bundler::MEMORY + 2 * PAGE
 }
 
@@ -81,16 +85,16 @@ impl RdmaConnection {
         let entries = params.entries;
         // The CM's private data (NVMe/RDMA 1.3, section 3.1.4).
         let request = Request::new(params.queue_id, entries, params.controller);
-        let responses = usize::from(entries) * Cqe::SIZE;
+        let responses = usize::from(entries) * RECEIVE_SIZE;
         let region =
             Region::anonymous(responses + Bundler::MEMORY).map_err(|error| Local.because(error))?;
         let messages = context.device.register(&region, Access::empty());
         let messages = messages.map_err(setup_error)?;
         let receive = |start| RecvWr {
-            head: messages.local(region.span(start..start + Cqe::SIZE)),
+            head: messages.local(region.span(start..start + RECEIVE_SIZE)),
             body: None,
         };
-        let free_receives = (0..responses).step_by(Cqe::SIZE).map(receive).collect();
+        let free_receives = (0..responses).step_by(RECEIVE_SIZE).map(receive).collect();
         let limits = context.device.limits();
         let caps = qp_caps(entries, limits.queue_entries);
         let poll_group = reactor.poll_groups().get(context.poll_group);
@@ -132,8 +136,14 @@ impl RdmaConnection {
     }
 
     pub fn configure(&mut self, config: QueueConfig, now: Instant) {
-        self.slots = config.write_slots.then(|| WriteSlots::new(now));
+        let has_slots =
+            (config.extensions).intersects(Extensions::WRITE_SLOTS | Extensions::PACKED_WRITES);
+        self.slots = has_slots.then(|| WriteSlots::new(now));
         self.config = config;
+    }
+
+    fn has(&self, extension: Extensions) -> bool {
+        self.config.extensions.contains(extension)
     }
 
     /// The remote address of these bytes of the volume, if the target has granted `access` to them.
@@ -148,11 +158,13 @@ impl RdmaConnection {
             .then(|| volume.remote().advanced(offset))
     }
 
+    /// Queues one of the `batch` commands that the next flush sends.
     pub fn send(
         &mut self,
         id: CommandId,
         operation: Operation,
         command: &mut Command,
+        batch: usize,
         stats: &Stats,
     ) {
         let len = command.payload.len();
@@ -166,20 +178,13 @@ impl RdmaConnection {
                     command.one_sided = true;
                     stats.one_sided_reads.increment();
                 } else {
-                    command.has_checksum = self.config.checksums;
+                    command.has_checksum = self.has(Extensions::CHECKSUMS);
                     self.send_capsule(id, sqe, &command.payload, None, stats);
                 }
             }
-            (Operation::Write(sqe), Some(span)) if len > self.config.in_capsule as usize => {
-                let slots = self.slots.as_mut();
-                let slot =
-                    slots.and_then(|slots| slots.take(command.payload.length(), command.submitted));
-                if let Some((index, to)) = slot {
-                    self.fill_slot(span, to);
-                    command.slot = Some(index);
-                    stats.slot_writes.increment();
-                }
-                self.send_capsule(id, sqe, &command.payload, command.slot, stats);
+            (Operation::Write(sqe), Some(_)) => {
+                let in_slot = self.fill_slot(command, batch, stats);
+                self.send_capsule(id, sqe, &command.payload, in_slot, stats);
             }
             (Operation::Atomic { offset, op }, span) => {
                 let at = self.volume_address(offset, len, extensions::Access::ATOMIC);
@@ -197,14 +202,35 @@ impl RdmaConnection {
         }
     }
 
-    /// RC queue pairs keep order, so the data is in the slot before the command's SEND arrives.
-    fn fill_slot(&mut self, span: &Span, to: RemoteAddr) {
+    /// Writes a command's data to a slot if that suits it, and returns its descriptor. RC queue pairs
+    /// keep order, so the data is there before the command's SEND arrives.
+    fn fill_slot(&mut self, command: &mut Command, batch: usize, stats: &Stats) -> Option<Sgl> {
+        let (length, now) = (command.payload.length(), command.submitted);
+        let (sgl, index, to);
+        if length == PAGE_SIZE && batch >= MIN_PACKED_BATCH && self.has(Extensions::PACKED_WRITES) {
+            let page;
+            (index, page, to) = self.slots.as_mut()?.take_page(now)?;
+            sgl = Sgl::Packed {
+                index,
+                page,
+                length,
+            };
+            stats.packed_writes.increment();
+        } else if length > self.config.in_capsule && self.has(Extensions::WRITE_SLOTS) {
+            (index, to) = self.slots.as_mut()?.take(length, now)?;
+            sgl = Sgl::Slot { index, length };
+            stats.slot_writes.increment();
+        } else {
+            return None;
+        }
         let write = SendOp::Write {
-            from: Some(self.keys.local(span)),
+            from: command.payload.span().map(|span| self.keys.local(span)),
             to,
             immediate: None,
         };
         self.sends.push(write, None);
+        command.slot = Some(index);
+        Some(sgl)
     }
 
     fn send_capsule(
@@ -212,13 +238,13 @@ impl RdmaConnection {
         id: CommandId,
         mut sqe: Sqe,
         payload: &Payload,
-        slot: Option<u32>,
+        in_slot: Option<Sgl>,
         stats: &Stats,
     ) {
         let length = payload.length();
-        let (sgl, body) = match (payload, slot) {
+        let (sgl, body) = match (payload, in_slot) {
             (Payload::None, _) => (Sgl::None, None),
-            (_, Some(index)) => (Sgl::Slot { index, length }, None),
+            (_, Some(sgl)) => (sgl, None),
             (Payload::ToTarget(span), None) if length <= self.config.in_capsule => (
                 Sgl::InCapsule { offset: 0, length },
                 Some(self.keys.local(span)),
@@ -232,14 +258,15 @@ impl RdmaConnection {
                 (keyed, None)
             }
         };
-        if let (Payload::ToTarget(span), true) = (payload, self.config.checksums) {
+        if let (Payload::ToTarget(span), true) = (payload, self.has(Extensions::CHECKSUMS)) {
             sqe.set_checksum(span.crc32());
         }
         sqe.set_id(id);
         sqe.set_sgl(sgl);
-        // A slot's command is not bundled, since it would then wait behind the next slot's data. Nor is a
-        // fused command, which another could otherwise overtake and separate from its partner.
-        if self.config.bundles && body.is_none() && slot.is_none() && sqe.fuse().is_none() {
+        // The command of a whole slot is not bundled, since it would then wait behind the next slot's data.
+        // Nor is a fused command, which another could otherwise overtake and separate from its partner.
+        let goes_alone = body.is_some() || matches!(sgl, Sgl::Slot { .. }) || sqe.fuse().is_some();
+        if self.has(Extensions::BUNDLES) && !goes_alone {
             self.bundler.push(sqe, &mut self.sends, stats);
         } else {
             let head = Message::new(sqe.as_bytes());
@@ -278,15 +305,20 @@ impl RdmaConnection {
                 len,
                 immediate,
             } => {
-                let response = decode_response(&receive, len, immediate, stats);
+                let outcome = match immediate {
+                    Some(value) => {
+                        stats.immediate_completions.increment();
+                        complete(
+                            commands,
+                            Immediate::decode(value).command,
+                            Status::SUCCESS,
+                            0,
+                        )
+                    }
+                    None => self.handle_capsule(&receive.head.span, len, commands, stats),
+                };
                 self.free_receives.push(receive);
-                let (id, status, result) = response?;
-                let command = commands.get(id)?;
-                if let (Payload::FromTarget(span), true) = (&command.payload, command.has_checksum)
-                {
-                    command.damaged = u64::from(span.crc32()) != result & u64::from(u32::MAX);
-                }
-                commands.complete(id, status, result)?;
+                outcome?;
             }
             QpEvent::SendsCompleted(count) => {
                 while let Some(id) = self.sends.retire(count) {
@@ -309,6 +341,27 @@ impl RdmaConnection {
         Ok(())
     }
 
+    /// Completes the commands of a response capsule, which is the first `len` bytes of `buffer`.
+    fn handle_capsule(
+        &self,
+        buffer: &Span,
+        len: usize,
+        commands: &mut CommandTable,
+        stats: &Stats,
+    ) -> Result<(), ConnectError> {
+        let mut bytes = [0; RECEIVE_SIZE];
+        buffer.read(0, &mut bytes);
+        let bundle = (bytes.get(..len).and_then(CompletionBundle::decode))
+            .filter(|_| len == Cqe::SIZE || self.has(Extensions::COMPLETION_BUNDLES))
+            .ok_or_else(|| {
+                Protocol.because("the peer sent something that is no NVMe completion")
+            })?;
+        let cqe = bundle.first();
+        complete(commands, cqe.id(), cqe.status(), cqe.result())?;
+        stats.bundled_completions.add(bundle.further().len());
+        (bundle.further()).try_for_each(|id| complete(commands, id, Status::SUCCESS, 0))
+    }
+
     pub fn close(&mut self, reactor: &mut Reactor) {
         if matches!(self.phase, Phase::Connecting | Phase::Open) {
             self.phase = Phase::Closing;
@@ -324,22 +377,18 @@ impl RdmaConnection {
     }
 }
 
-/// The command id, status and result in a received CQE or immediate completion.
-fn decode_response(
-    receive: &RecvWr,
-    len: usize,
-    immediate: Option<u32>,
-    stats: &Stats,
-) -> Result<(CommandId, Status, u64), ConnectError> {
-    if let Some(value) = immediate {
-        stats.immediate_completions.increment();
-        return Ok((Immediate::decode(value).command, Status::SUCCESS, 0));
-    } else if len != Cqe::SIZE {
-        return Err(Protocol.because("the peer sent something that is no NVMe completion"));
+/// Completes a command for which a response has arrived.
+fn complete(
+    commands: &mut CommandTable,
+    id: CommandId,
+    status: Status,
+    result: u64,
+) -> Result<(), ConnectError> {
+    let command = commands.get(id)?;
+    if let (Payload::FromTarget(span), true) = (&command.payload, command.has_checksum) {
+        command.damaged = u64::from(span.crc32()) != result & u64::from(u32::MAX);
     }
-    let mut cqe = Cqe::default();
-    receive.head.span.read(0, cqe.as_mut_bytes());
-    Ok((cqe.id(), cqe.status(), cqe.result()))
+    commands.complete(id, status, result)
 }
 
 fn disconnect_error(reason: DisconnectReason) -> ConnectError {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use farblock_common::wire::extensions::{Access, Advertisement, Region};
-use farblock_common::wire::{IoCommand, RemoteAddr};
+use farblock_common::wire::{IoCommand, PAGE_SIZE, RemoteAddr};
 
 /// How long unused slots are kept, and how long to wait after a refused Advertise.
 const SLOT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -23,6 +23,25 @@ struct Grant {
     size: u32,
     all: u64,
     free: u64,
+    /// By slot, how many commands have their data there.
+    users: [u16; u64::BITS as usize],
+    /// The slot that small writes are being packed into, and its next page.
+    packing: Option<(u32, u32)>,
+}
+
+impl Grant {
+    fn take_free(&mut self) -> Option<u32> {
+        let index = Some(self.free.trailing_zeros()).filter(|_| self.free != 0)?;
+        self.free &= !(1 << index);
+        Some(index)
+    }
+
+    /// Counts one more user of a slot, and returns the address of one of its pages.
+    fn occupy(&mut self, index: u32, page: u32) -> RemoteAddr {
+        self.users[index as usize] += 1;
+        let offset = u64::from(index) * u64::from(self.size) + u64::from(page * PAGE_SIZE);
+        self.start.advanced(offset)
+    }
 }
 
 impl WriteSlots {
@@ -37,23 +56,42 @@ impl WriteSlots {
 
     /// The index and address of a free slot of at least `length` bytes.
     pub fn take(&mut self, length: u32, now: Instant) -> Option<(u32, RemoteAddr)> {
+        let grant = self.grant_for(length, now)?;
+        let index = grant.take_free()?;
+        Some((index, grant.occupy(index, 0)))
+    }
+
+    /// The indexes of a slot and of a free page in it, and that page's address. It follows the last
+    /// one if it can, so that their WRITEs can be gathered.
+    pub fn take_page(&mut self, now: Instant) -> Option<(u32, u32, RemoteAddr)> {
+        let grant = self.grant_for(PAGE_SIZE, now)?;
+        let (index, page) = (grant.packing).or_else(|| Some((grant.take_free()?, 0)))?;
+        grant.packing = (page + 1 < grant.size / PAGE_SIZE).then_some((index, page + 1));
+        Some((index, page, grant.occupy(index, page)))
+    }
+
+    /// The slots, if they can take `length` bytes now. Asks for them if there are none.
+    fn grant_for(&mut self, length: u32, now: Instant) -> Option<&mut Grant> {
         let Some(grant) = &mut self.grant else {
             self.wanted = now >= self.until;
             return None;
         };
-        if self.command_outstanding || length > grant.size || grant.free == 0 {
+        if self.command_outstanding || length > grant.size {
             return None;
         }
-        let index = grant.free.trailing_zeros();
-        grant.free &= !(1 << index);
         self.until = now + SLOT_TIMEOUT;
-        let offset = u64::from(index) * u64::from(grant.size);
-        Some((index, grant.start.advanced(offset)))
+        Some(grant)
     }
 
+    /// Records the completion of a command that had its data in this slot.
     pub fn release(&mut self, index: u32) {
-        if let Some(grant) = &mut self.grant {
+        let Some(grant) = &mut self.grant else {
+            return;
+        };
+        grant.users[index as usize] -= 1;
+        if grant.users[index as usize] == 0 {
             grant.free |= 1 << index;
+            grant.packing.take_if(|(slot, _)| *slot == index);
         }
     }
 
@@ -94,6 +132,8 @@ impl WriteSlots {
             size: granted.slot_size.get(),
             all,
             free: all,
+            users: [0; _],
+            packing: None,
         });
     }
 }
@@ -128,6 +168,28 @@ mod tests {
         assert_eq!(slots.pending_command(now + SLOT_TIMEOUT), WITHDRAW);
         slots.command_submitted();
         assert_eq!(slots.take(8192, now + SLOT_TIMEOUT), None);
+    }
+
+    #[test]
+    fn a_packed_slot_is_free_only_when_all_its_writes_have_completed() {
+        let now = Instant::now();
+        let mut slots = WriteSlots::new(now);
+        let granted = Advertisement::slots(RemoteAddr::default(), 8192, 2);
+        slots.command_completed(true, Some(granted), now);
+        let page = |slots: &mut WriteSlots| slots.take_page(now).map(|(.., at)| at.address);
+        assert_eq!(
+            [(); 3].map(|()| page(&mut slots)),
+            [0, 4096, 8192].map(Some)
+        );
+
+        slots.release(0);
+        assert_eq!(slots.take(8192, now), None);
+        // A slot that was being filled goes to a large write, and no page of it to a small one.
+        slots.release(1);
+        assert_eq!(slots.take(8192, now).map(|(index, _)| index), Some(1));
+        assert_eq!(page(&mut slots), None);
+        slots.release(0);
+        assert_eq!(page(&mut slots), Some(0));
     }
 
     #[test]

@@ -183,6 +183,7 @@ pub(super) fn count(handle: &ConnectionHandle, io: &Io, data: &Data, latency: Du
                 .bytes_written
                 .add(usize::try_from(range.end - range.start).expect("a transfer"));
             stats.slot_writes.add(matches!(data, Data::Slot(_)).into());
+            (stats.packed_writes).add(matches!(data, Data::Packed(_)).into());
             &latencies.write
         }
         Io::Flush => {

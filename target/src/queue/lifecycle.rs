@@ -191,7 +191,7 @@ impl Lifecycle<'_> {
         let request = &mut connection.requests[key];
         let len = match &request.data {
             Data::None => return true,
-            Data::Received(span) | Data::Slot(span) => {
+            Data::Received(span) | Data::Slot(span) | Data::Packed(span) => {
                 request.buffer = DataBuffer::Staged(span.clone());
                 return true;
             }

@@ -91,8 +91,12 @@ impl QueueState {
             completion.set_logged();
             self.errors.record(command, completion);
         }
-        // A miscompare is an answer, and a fused command's partner has the failure's cause.
-        let is_answer = matches!(status, Status::COMPARE_FAILURE | Status::FAILED_FUSED);
+        // A miscompare is an answer, as is a refusal of write slots. A fused command's partner has the
+        // failure's cause.
+        let is_answer = matches!(
+            status,
+            Status::COMPARE_FAILURE | Status::INTERRUPTED | Status::FAILED_FUSED
+        );
         stats.errors.add((!self.id.is_admin() && !is_answer).into());
     }
 

@@ -61,7 +61,7 @@ pub(super) fn validate(
         Err(BAD_LENGTH)
     } else if length > max_transfer.into() {
         Err(INVALID_FIELD)
-    } else if matches!(data, Data::Slot(_)) && !is_write {
+    } else if matches!(data, Data::Slot(_) | Data::Packed(_)) && !is_write {
         Err(Status::SGL_TYPE_INVALID.permanent())
     } else {
         Ok(command)
@@ -186,7 +186,7 @@ pub(super) fn to_bytes(block_size: BlockSize, lba: Lba, blocks: u32) -> Option<R
 /// Checks that an extension which uses the region was negotiated.
 fn negotiated(state: &QueueState, region: Region) -> Result<Region, Status> {
     let needed = match region {
-        Region::WriteSlots => Extensions::WRITE_SLOTS,
+        Region::WriteSlots => Extensions::WRITE_SLOTS | Extensions::PACKED_WRITES,
         Region::Volume => Extensions::ONE_SIDED_READ | Extensions::ATOMICS,
     };
     let is_negotiated = state.extensions.intersects(needed);

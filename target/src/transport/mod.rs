@@ -143,6 +143,8 @@ pub(crate) enum Data {
     Received(Span),
     /// In a write slot, where the host can still change it. It must never be parsed.
     Slot(Span),
+    /// Likewise, in one page of a slot.
+    Packed(Span),
     /// In-capsule data of this length, next on the stream. No other event is delivered until it has
     /// been fetched or skipped.
     Inline(usize),
@@ -154,7 +156,7 @@ impl Data {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::None => 0,
-            Self::Received(span) | Self::Slot(span) => span.len(),
+            Self::Received(span) | Self::Slot(span) | Self::Packed(span) => span.len(),
             Self::Inline(len) | Self::Remote(len) => *len,
         }
     }

@@ -364,6 +364,14 @@ fn descriptors_have_their_standard_bytes() {
         (Sgl::InCapsule { offset: 4, length }, plain(4, 0x01)),
         (Sgl::Transport { length }, plain(0, 0x5A)),
         (Sgl::Slot { index: 3, length }, plain(3, 0xF0)),
+        (
+            Sgl::Packed {
+                index: 3,
+                page: 0,
+                length,
+            },
+            plain(3, 0xF1),
+        ),
     ] {
         assert_eq!(sgl.encode(), bytes);
         assert_eq!(Sgl::decode(&bytes), Ok(sgl));

@@ -25,7 +25,12 @@ pub(super) fn grant(
         granted.remove(Extensions::ONE_SIDED_READ);
     }
     if granted.contains(Extensions::READ_ONLY) {
-        granted.remove(Extensions::WRITE_SLOTS | Extensions::ATOMICS | Extensions::OWNERSHIP);
+        granted.remove(
+            Extensions::WRITE_SLOTS
+                | Extensions::PACKED_WRITES
+                | Extensions::ATOMICS
+                | Extensions::OWNERSHIP,
+        );
     }
     controller.extensions = granted;
     Ok(granted)
@@ -39,8 +44,12 @@ pub(super) fn offered(registry: &Registry, state: &QueueState, caps: &TransportC
     // One-sided access would escape a rate limit.
     let one_sided = (subsystem.one_sided).filter(|_| subsystem.namespace.throttle().is_none());
     let is_writable = !state.gate.read_only;
-    let mut useful = Extensions::IMMEDIATE | Extensions::CHECKSUMS | Extensions::BUNDLES;
-    // With a mapping, a write slot would only add a copy.
+    let mut useful = Extensions::IMMEDIATE
+        | Extensions::CHECKSUMS
+        | Extensions::BUNDLES
+        | Extensions::COMPLETION_BUNDLES;
+    // With a mapping, a write slot would only add a copy. A small write has that copy in a capsule too.
+    useful.set(Extensions::PACKED_WRITES, is_writable);
     let is_mapped = subsystem.namespace.state().geometry.mapping.is_some();
     useful.set(Extensions::WRITE_SLOTS, is_writable && !is_mapped);
     useful.set(Extensions::ONE_SIDED_READ, one_sided.is_some());

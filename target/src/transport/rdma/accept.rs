@@ -16,6 +16,7 @@ use farblock_common::wire::rdma_cm::{Accept, Reject, Request};
 use tracing::warn;
 
 use super::memory_windows::MemoryWindows;
+use super::responses::Responder;
 use super::{Rdma, State};
 use crate::limits;
 use crate::transport::device::DevicePoller;
@@ -228,6 +229,8 @@ impl Accepting {
             poller: key,
             sends: SendQueue::new(qp, self.caps(poller).sends),
             extensions: Extensions::empty(),
+            responder: Responder::new(self.device.limits().send_with_invalidate),
+            is_probe_due: false,
             own_receives: receives,
             entries: self.entries,
             overflow: None,

@@ -10,8 +10,8 @@ use farblock_common::platform::rdma::{
     self, Access, MemoryRegion, NewWindow, PollGroup, QpId, WindowId,
 };
 use farblock_common::slab::Key;
-use farblock_common::wire::Status;
 use farblock_common::wire::extensions::{self, Advertisement, Extensions, Region};
+use farblock_common::wire::{PAGE_SIZE, Status};
 use tracing::warn;
 
 use crate::transport::Resources;
@@ -203,16 +203,16 @@ impl MemoryWindows {
         )
     }
 
-    /// The first `length` bytes of a write slot.
-    pub(super) fn slot(&self, index: u32, length: u32) -> Result<Span, Status> {
+    /// `length` bytes of a write slot, from the start of one of its pages.
+    pub(super) fn slot(&self, index: u32, page: u32, length: u32) -> Result<Span, Status> {
         let window = (self.slots.as_ref()).ok_or(Status::SGL_TYPE_INVALID.permanent())?;
         let size = window.advertisement.slot_size.get();
-        if index >= window.advertisement.slot_count.get() {
+        if index >= window.advertisement.slot_count.get() || page >= size / PAGE_SIZE {
             return Err(Status::SGL_OFFSET_INVALID.permanent());
-        } else if length > size {
+        } else if length > size - page * PAGE_SIZE {
             return Err(Status::SGL_LENGTH_INVALID.permanent());
         }
-        let start = index as usize * size as usize;
+        let start = (index * size + page * PAGE_SIZE) as usize;
         Ok(window.memory.slice(start..start + length as usize))
     }
 }

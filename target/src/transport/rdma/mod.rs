@@ -2,8 +2,10 @@
 
 mod accept;
 mod memory_windows;
+mod responses;
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
@@ -11,18 +13,17 @@ use farblock_common::counters::Stats;
 use farblock_common::firmware::Pending;
 use farblock_common::memory::{Pool, Region, RegionId, Span};
 use farblock_common::platform::rdma::{
-    self, Access, Device, DeviceAttr, MemoryRegion, Message, PollGroup, QpEvent, QpId, RecvWr,
-    SendOp, Sge,
+    self, Access, Device, DeviceAttr, MemoryRegion, PollGroup, QpEvent, QpId, RecvWr, SendOp, Sge,
 };
 use farblock_common::send_queue::SendQueue;
 use farblock_common::slab::Key;
 use farblock_common::wire::bundle::CapsuleRest;
-use farblock_common::wire::extensions::{self, Advertisement, Extensions, Immediate};
+use farblock_common::wire::extensions::{self, Advertisement, Extensions};
 use farblock_common::wire::{PAGE_SIZE, QueueId, RemoteAddr, Sgl, Sqe, Status};
-use zerocopy::IntoBytes;
 
 pub(crate) use self::accept::{Accepting, is_for_io_queue};
 use self::memory_windows::{MemoryWindows, WindowSpec};
+use self::responses::Responder;
 use super::device::DevicePoller;
 use super::device::recv_pool::{IN_CAPSULE, RecvPool};
 use super::{
@@ -62,6 +63,9 @@ pub(crate) struct Rdma {
     limits: DeviceAttr,
     sends: SendQueue<WrTag>,
     extensions: Extensions,
+    responder: Responder,
+    /// A probe is posted after the completions that the responder has kept.
+    is_probe_due: bool,
     /// The queue pair's own receives, unless it uses the SRQ.
     own_receives: Option<RecvPool>,
     entries: u32,
@@ -147,7 +151,21 @@ impl Rdma {
             }
             (Sgl::None, None) => Ok(Data::None),
             (Sgl::Keyed { length, .. }, None) => Ok(Data::Remote(length as usize)),
-            (Sgl::Slot { index, length }, None) => self.windows.slot(index, length).map(Data::Slot),
+            (Sgl::Slot { index, length }, None)
+                if self.extensions.contains(Extensions::WRITE_SLOTS) =>
+            {
+                self.windows.slot(index, 0, length).map(Data::Slot)
+            }
+            (
+                Sgl::Packed {
+                    index,
+                    page,
+                    length,
+                },
+                None,
+            ) if self.extensions.contains(Extensions::PACKED_WRITES) => {
+                self.windows.slot(index, page, length).map(Data::Packed)
+            }
             _ => Err(Status::SGL_TYPE_INVALID.permanent()),
         });
         self.events.push_back(Event::Command(command, data));
@@ -196,9 +214,10 @@ impl Transport for Rdma {
             ..
         } = self.limits;
         let exposable = windows && self.mapping.is_some();
-        let mut extensions = Extensions::CHECKSUMS | Extensions::BUNDLES;
+        let mut extensions =
+            Extensions::CHECKSUMS | Extensions::BUNDLES | Extensions::COMPLETION_BUNDLES;
         extensions.set(Extensions::IMMEDIATE, immediate);
-        extensions.set(Extensions::WRITE_SLOTS, windows);
+        extensions.set(Extensions::WRITE_SLOTS | Extensions::PACKED_WRITES, windows);
         extensions.set(Extensions::ONE_SIDED_READ, exposable);
         extensions.set(Extensions::ATOMICS, exposable && atomics);
         TransportCaps {
@@ -216,7 +235,7 @@ impl Transport for Rdma {
         TxState {
             backlog: self.sends.backlog(),
             leased: self.sends.leased(),
-            waiting: self.sends.is_waiting() || self.sends.backlog() > 0,
+            waiting: self.sends.is_waiting() || self.sends.backlog() > 0 || self.is_probe_due,
             progress: self.sends.retired(),
         }
     }
@@ -269,41 +288,19 @@ impl Transport for Rdma {
     }
 
     fn respond(&mut self, response: Response<'_>, stats: &Stats) {
-        let completion = response.completion;
-        let (to, invalidate) = keyed(response.command);
         let from = response.data.map(|data| self.local(data));
-        let plain_success = completion.status().is_success() && completion.result() == 0;
-        let may_be_immediate =
-            self.extensions.contains(Extensions::IMMEDIATE) && !response.command.is_fabrics();
-        let immediate = (may_be_immediate && plain_success).then(|| {
-            stats.immediate_completions.increment();
-            let (command, sq_head) = (completion.id(), completion.sq_head());
-            Immediate { command, sq_head }.encode()
-        });
-        if from.is_some() || immediate.is_some() {
-            let write = SendOp::Write {
-                from,
-                to,
-                immediate,
-            };
-            self.sends.push(write, None);
-        }
-        if immediate.is_none() {
-            let head = Message::new(completion.as_bytes());
-            // A plain SEND is always allowed. Linux then posts a request of its own.
-            let send = if invalidate && self.limits.send_with_invalidate {
-                SendOp::SendAndInvalidate { head, key: to.key }
-            } else {
-                SendOp::Send { head, body: None }
-            };
-            self.sends.push(send, None);
-        }
+        let (command, completion) = (response.command, response.completion);
+        (self.responder).respond(command, completion, from, &mut self.sends, stats);
     }
 
     fn flush(&mut self, resources: &mut Resources, stats: &Stats) -> Result<(), CloseReason> {
         let poll_group = &mut *resources.pollers[self.poller].poll_group;
         self.windows.failure.take().map_or(Ok(()), Err)?;
         self.post_receives(poll_group)?;
+        self.responder.flush(&mut self.sends, stats);
+        if mem::take(&mut self.is_probe_due) {
+            self.sends.push_marker(Some(WrTag::Probe));
+        }
         Ok(self.sends.flush(poll_group, stats)?)
     }
 
@@ -320,9 +317,7 @@ impl Transport for Rdma {
     }
 
     fn probe(&mut self) {
-        if self.state == State::Open {
-            self.sends.push_marker(Some(WrTag::Probe));
-        }
+        self.is_probe_due = self.state == State::Open;
     }
 
     fn rdma(&mut self) -> Option<&mut dyn RdmaTransport> {
@@ -332,7 +327,7 @@ impl Transport for Rdma {
 
 impl RdmaTransport for Rdma {
     fn set_extensions(&mut self, extensions: Extensions) {
-        self.extensions = extensions;
+        (self.extensions, self.responder.extensions) = (extensions, extensions);
     }
 
     fn set_mapping(&mut self, registrations: &[(Arc<dyn Device>, MemoryRegion)]) {

@@ -124,14 +124,15 @@ impl PollGroup for FakePollGroup {
         Ok(())
     }
 
-    fn post(&mut self, link: QpId, chain: &mut Vec<SendWr>) -> Result<()> {
+    fn post(&mut self, link: QpId, chain: &mut Vec<SendWr>) -> Result<usize> {
+        let count = chain.len();
         with(|world| {
             for request in chain.drain(..) {
                 world.post(name_of(link), request);
             }
             world.call();
         });
-        Ok(())
+        Ok(count)
     }
 
     fn post_receives(&mut self, link: Option<QpId>, receives: &mut Vec<RecvWr>) -> Result<()> {
