@@ -11,9 +11,6 @@ const DEFAULT_MAX_POLL: Duration = Duration::from_micros(100);
 /// runs a woken thread ahead of such threads, but queues a yielding thread behind them, so polling
 /// then adds latency.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
-/// A slow yield also lasts this many of the longest polls. On a slow processor, which calls for long polls,
-/// the thread that produces the work may itself run for milliseconds.
-const SLOW_YIELD_POLLS: u32 = 10;
 /// After a slow yield, polling stops for a back-off period, which grows by this factor while slow
 /// yields recur. Brief contention then costs little polling, and sustained contention costs few
 /// time slices.
@@ -130,7 +127,7 @@ impl AdaptivePoller {
     }
 
     fn yielded(&mut self, before: Instant, after: Instant) {
-        if after - before < SLOW_YIELD.max(self.max_poll * SLOW_YIELD_POLLS) {
+        if after - before < SLOW_YIELD {
             return;
         }
         self.backoff = match self.backoff_until {
@@ -208,20 +205,6 @@ mod tests {
         work.raise();
         let waited = (0..100).position(|_| work.is_due(true));
         assert_eq!(waited, Some(DeferredWork::MAX_DEFERRALS.into()));
-    }
-
-    #[test]
-    fn a_longer_poll_allows_longer_yields() {
-        let backs_off = |poll_us, yield_us| {
-            let (mut poller, now) = (
-                AdaptivePoller::new(Duration::from_micros(poll_us)),
-                Instant::now(),
-            );
-            poller.yielded(now, now + Duration::from_micros(yield_us));
-            poller.backoff_until.is_some()
-        };
-        assert!(!backs_off(10, 999) && backs_off(100, 1000));
-        assert!(!backs_off(2500, 24_999) && backs_off(2500, 25_000));
     }
 
     #[test]
