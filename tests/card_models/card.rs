@@ -17,6 +17,8 @@ pub enum Card {
     Iwarp,
     /// No real card: a WRITE with immediate loses its last 8 bytes, and reports success.
     Faulty,
+    /// No real card either: it does the same to the first of several buffers that a WRITE gathers.
+    FaultyGather,
 }
 
 pub static CARD: LazyLock<Card> =
@@ -26,13 +28,14 @@ pub static CARD: LazyLock<Card> =
         Ok("irdma") => Card::Irdma,
         Ok("iwarp") => Card::Iwarp,
         Ok("faulty") => Card::Faulty,
+        Ok("faulty_gather") => Card::FaultyGather,
         other => panic!("FARBLOCK_CARD names no card: {other:?}"),
     });
 
 impl Card {
     pub fn describe(self, device: &mut ibv_device_attr) {
         device.vendor_id = match self {
-            Self::Mlx5 | Self::Faulty => 0x02c9,
+            Self::Mlx5 | Self::Faulty | Self::FaultyGather => 0x02c9,
             Self::BnxtRe => 0x14e4,
             Self::Irdma => 0x8086,
             Self::Iwarp => 0x1425,
@@ -55,7 +58,7 @@ impl Card {
             IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD
         );
         match self {
-            Self::Mlx5 | Self::Faulty => false,
+            Self::Mlx5 | Self::Faulty | Self::FaultyGather => false,
             Self::BnxtRe => matches!(opcode, IBV_WR_SEND_WITH_INV | IBV_WR_BIND_MW),
             Self::Irdma => is_atomic,
             Self::Iwarp => is_atomic || opcode == IBV_WR_RDMA_WRITE_WITH_IMM,

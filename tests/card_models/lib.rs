@@ -63,7 +63,7 @@ interpose! {
                     ops.alloc_mw = Some(alloc_mw);
                     ops.dealloc_mw = Some(dealloc_mw);
                 }
-                Card::Irdma | Card::Faulty => {}
+                Card::Irdma | Card::Faulty | Card::FaultyGather => {}
             }
         }
         context
@@ -243,7 +243,10 @@ unsafe extern "C" fn post_send(
                 return libc::EINVAL;
             }
             let has_immediate = request.opcode == ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM;
-            if *CARD == Card::Faulty && has_immediate && request.num_sge > 0 {
+            let gathers = request.opcode == ibv_wr_opcode::IBV_WR_RDMA_WRITE && request.num_sge > 1;
+            if (*CARD == Card::Faulty && has_immediate && request.num_sge > 0)
+                || (*CARD == Card::FaultyGather && gathers)
+            {
                 (*request.sg_list).length -= 8;
             }
         }

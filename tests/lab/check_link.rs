@@ -13,10 +13,20 @@ mod long {
     #[test]
     fn every_path_and_extension_is_checked_and_measured_beside_perftest() {
         let check = run(&Sandbox::new());
-        assert_eq!(check.checks("passed").len(), 14, "{}", check.output.stdout);
+        assert_eq!(check.checks("passed").len(), 15, "{}", check.output.stdout);
         check.assert_measured("rdma", "farblock_gbps");
         check.assert_measured("rdma", "peer_gbps");
         check.output.succeeded();
+    }
+
+    #[test]
+    fn a_card_that_cannot_gather_does_without_write_slots() {
+        let check = run(&Sandbox::new().off_the_cable().on_card("faulty_gather"));
+        assert_eq!(check.checks("failed"), ["rdma, packed writes"]);
+        assert_eq!(
+            check.report["advice"],
+            json!(["Mount with --disable-extensions write_slots."])
+        );
     }
 
     #[test]

@@ -91,6 +91,10 @@ impl Checker<'_> {
         };
         let mut working = Extension::all_but(&[]);
         working.retain(|&extension| self.extension(extension, with(&[extension])));
+        let packing = [Extension::Bundles, Extension::WriteSlots];
+        if packing.iter().all(|it| working.contains(it)) && !self.packed_writes(with(&packing)) {
+            working.retain(|&it| it != Extension::WriteSlots);
+        }
         let name = "rdma, all working extensions";
         let one_sided = Path {
             volume: Volume::OneSided,
@@ -147,6 +151,14 @@ impl Checker<'_> {
         };
         path.volume = volume;
         self.check(format!("rdma, {extension}"), path, |it| count(it) > 0)
+    }
+
+    /// Only these gather several buffers into one WRITE. On `uring`, the first large write gets the slots.
+    fn packed_writes(&mut self, mut path: Path) -> bool {
+        path.volume = Volume::Uring;
+        self.check("rdma, packed writes".into(), path, |it| {
+            it.packed_writes > 0
+        })
     }
 
     /// Returns false if the check fails.
