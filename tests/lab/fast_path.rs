@@ -76,19 +76,19 @@ fn io_takes_the_fewest_requests_and_copies_on_mmap() {
 fn a_lone_write_is_not_packed_nor_any_without_bundles_or_slots() {
     let sandbox = Sandbox::new();
     let target = sandbox.serve(Rdma, "disk.img --size 1M --backend mmap");
-    for (options, bundles_completions) in [
-        ("--iodepth 1", false),
-        ("--disable-extensions bundles", false),
-        ("--disable-extensions write_slots", true),
+    for (options, unused) in [
+        ("--iodepth 1", "packed_writes bundled_completions"),
+        (
+            "--disable-extensions bundles",
+            "packed_writes bundled_completions",
+        ),
+        ("--disable-extensions write_slots", "packed_writes"),
     ] {
-        let job = format!("--rw randwrite --bs 4k --destroy-data --runtime 0.5 {options}");
+        let job = format!("--rw randwrite --bs 4k --destroy-data --runtime 1 {options}");
         let host = Counters::of(&sandbox.bench(&target.url(), &job));
-        assert_eq!(host.get("packed_writes"), 0, "{options}: {host:?}");
-        assert_eq!(
-            host.get("immediate_completions") < host.get("commands"),
-            bundles_completions,
-            "{options}: {host:?}"
-        );
+        for counter in unused.split(' ') {
+            assert_eq!(host.get(counter), 0, "{options}: {host:?}");
+        }
     }
 }
 

@@ -89,6 +89,7 @@ fn a_packed_write_needs_the_grant_and_stays_within_its_slot() {
 
     let slots = host.advertise(qp, Region::WriteSlots).unwrap();
     let (count, pages) = (slots.slot_count.get(), slots.slot_size.get() / 4096);
+    assert_eq!((count, pages), (4, 32));
     let (index, length) = (0, 4096);
     for (sgl, expected) in [
         (packed(count - 1, pages - 1, 4096), Status::SUCCESS),

@@ -497,10 +497,12 @@ fn adjacent_writes_are_gathered_into_one_work_request() {
             to: start.advanced(offset as u64),
             immediate: None,
         };
-        let signaled = false;
+        let signaled = offset == 512;
         chain.push(SendWr { work, signaled });
     }
     assert_eq!(pair.host.poll_group.post(near.id, &mut chain).unwrap(), 3);
+    // The signalled one completes with the last that is gathered with it.
+    assert_eq!(pair.host.sends_completed(near).unwrap(), 8);
     assert_eq!(pair.host.run(near, [KEEP_ALIVE]).unwrap(), 13);
     assert_same(&region.span(0..region.size()).to_vec(), &expected);
 }

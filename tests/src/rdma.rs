@@ -158,6 +158,12 @@ impl RdmaPeer {
         work: impl IntoIterator<Item = SendOp>,
     ) -> Result<u64, DisconnectReason> {
         self.post(qp, work);
+        self.sends_completed(qp)
+    }
+
+    /// Waits for a signalled request, and returns how many have completed with it and before it.
+    #[track_caller]
+    pub fn sends_completed(&mut self, qp: QpHandle) -> Result<u64, DisconnectReason> {
         match self.wait(qp, |event| {
             matches!(event, QpEvent::SendsCompleted(_) | QpEvent::Lost(_))
         }) {

@@ -216,7 +216,7 @@ impl Queue {
                 slots.release(index);
             } else if command.owner == CommandOwner::WriteSlots {
                 let granted = command.payload.span().map(read_advertisement);
-                slots.command_completed(status.is_success(), granted, now);
+                slots.command_completed(status, granted, now);
             }
         }
         Some(completed)

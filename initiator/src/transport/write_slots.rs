@@ -3,10 +3,14 @@
 use std::time::{Duration, Instant};
 
 use farblock_common::wire::extensions::{Access, Advertisement, Region};
-use farblock_common::wire::{IoCommand, PAGE_SIZE, RemoteAddr};
+use farblock_common::wire::{IoCommand, PAGE_SIZE, RemoteAddr, Status};
 
 /// How long unused slots are kept, and how long to wait after a refused Advertise.
 const SLOT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The wait after a refusal that is marked as permanent, of which the target logs a warning.
+const FAILURE_DELAY: Duration = Duration::from_secs(300);
+/// Packing saves little on each write, so it asks for slots only after this many within [`SLOT_TIMEOUT`].
+const MIN_PACKABLE_WRITES: u32 = 64;
 
 pub(super) struct WriteSlots {
     grant: Option<Grant>,
@@ -16,6 +20,8 @@ pub(super) struct WriteSlots {
     wanted: bool,
     /// With a grant, when to withdraw it. Without one, when the next Advertise is allowed.
     until: Instant,
+    /// How many writes could have been packed with a grant, and since when.
+    packable: (u32, Instant),
 }
 
 struct Grant {
@@ -51,11 +57,13 @@ impl WriteSlots {
             command_outstanding: false,
             wanted: false,
             until: now,
+            packable: (0, now),
         }
     }
 
     /// The index and address of a free slot of at least `length` bytes.
     pub fn take(&mut self, length: u32, now: Instant) -> Option<(u32, RemoteAddr)> {
+        self.wanted |= self.grant.is_none() && now >= self.until;
         let grant = self.grant_for(length, now)?;
         let index = grant.take_free()?;
         Some((index, grant.occupy(index, 0)))
@@ -64,18 +72,27 @@ impl WriteSlots {
     /// The indexes of a slot and of a free page in it, and that page's address. It follows the last
     /// one if it can, so that their WRITEs can be gathered.
     pub fn take_page(&mut self, now: Instant) -> Option<(u32, u32, RemoteAddr)> {
+        if self.grant.is_none() && now >= self.until {
+            self.count_packable(now);
+        }
         let grant = self.grant_for(PAGE_SIZE, now)?;
         let (index, page) = (grant.packing).or_else(|| Some((grant.take_free()?, 0)))?;
         grant.packing = (page + 1 < grant.size / PAGE_SIZE).then_some((index, page + 1));
         Some((index, page, grant.occupy(index, page)))
     }
 
-    /// The slots, if they can take `length` bytes now. Asks for them if there are none.
+    fn count_packable(&mut self, now: Instant) {
+        let (count, since) = &mut self.packable;
+        if now >= *since + SLOT_TIMEOUT {
+            (*count, *since) = (0, now);
+        }
+        *count += 1;
+        self.wanted |= *count >= MIN_PACKABLE_WRITES;
+    }
+
+    /// The slots, if they can take `length` bytes now.
     fn grant_for(&mut self, length: u32, now: Instant) -> Option<&mut Grant> {
-        let Some(grant) = &mut self.grant else {
-            self.wanted = now >= self.until;
-            return None;
-        };
+        let grant = self.grant.as_mut()?;
         if self.command_outstanding || length > grant.size {
             return None;
         }
@@ -115,10 +132,13 @@ impl WriteSlots {
     }
 
     /// Records the completion of an Advertise, which has data, or of a Withdraw, which has none.
-    pub fn command_completed(&mut self, success: bool, data: Option<Advertisement>, now: Instant) {
+    pub fn command_completed(&mut self, status: Status, data: Option<Advertisement>, now: Instant) {
         (self.command_outstanding, self.wanted) = (false, false);
         self.until = now + SLOT_TIMEOUT;
-        if !success {
+        if !status.is_success() {
+            if status.is_permanent() && self.grant.is_none() {
+                self.until = now + FAILURE_DELAY;
+            }
             return;
         }
         let Some(granted) = data else {
@@ -154,7 +174,7 @@ mod tests {
         assert_eq!(slots.pending_command(now), ADVERTISE);
         slots.command_submitted();
         let granted = Advertisement::slots(RemoteAddr::default(), 8192, 2);
-        slots.command_completed(true, Some(granted), now);
+        slots.command_completed(Status::SUCCESS, Some(granted), now);
 
         assert_eq!(slots.take(8193, now), None);
         let mut address = || slots.take(8192, now).map(|(_, at)| at.address);
@@ -175,7 +195,7 @@ mod tests {
         let now = Instant::now();
         let mut slots = WriteSlots::new(now);
         let granted = Advertisement::slots(RemoteAddr::default(), 8192, 2);
-        slots.command_completed(true, Some(granted), now);
+        slots.command_completed(Status::SUCCESS, Some(granted), now);
         let page = |slots: &mut WriteSlots| slots.take_page(now).map(|(.., at)| at.address);
         assert_eq!(
             [(); 3].map(|()| page(&mut slots)),
@@ -194,12 +214,30 @@ mod tests {
 
     #[test]
     fn a_refused_advertise_is_repeated_only_after_the_timeout() {
-        let now = Instant::now();
-        let mut slots = WriteSlots::new(now);
-        slots.command_completed(false, None, now);
-        for (time, pending_command) in [(now, None), (now + SLOT_TIMEOUT, ADVERTISE)] {
-            assert_eq!(slots.take(8192, time), None);
-            assert_eq!(slots.pending_command(time), pending_command);
+        let (now, failure) = (Instant::now(), Status::INTERNAL_ERROR.permanent());
+        for (status, delay) in [
+            (Status::INTERRUPTED, SLOT_TIMEOUT),
+            (failure, FAILURE_DELAY),
+        ] {
+            let mut slots = WriteSlots::new(now);
+            slots.command_completed(status, None, now);
+            for (time, pending_command) in [(now + delay / 2, None), (now + delay, ADVERTISE)] {
+                assert_eq!(slots.take(8192, time), None);
+                assert_eq!(slots.pending_command(time), pending_command);
+            }
         }
+    }
+
+    #[test]
+    fn small_writes_ask_for_slots_only_under_load() {
+        let mut now = Instant::now();
+        let mut slots = WriteSlots::new(now);
+        for _ in 0..3 {
+            now += SLOT_TIMEOUT;
+            (1..MIN_PACKABLE_WRITES).for_each(|_| assert_eq!(slots.take_page(now), None));
+            assert_eq!(slots.pending_command(now), None);
+        }
+        assert_eq!(slots.take_page(now), None);
+        assert_eq!(slots.pending_command(now), ADVERTISE);
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use farblock_common::auth::ControllerAuth;
 use farblock_common::counters::Stats;
 use farblock_common::wire::extensions::Extensions;
-use farblock_common::wire::{ControllerId, Cqe, QueueId, Sqe, Status};
+use farblock_common::wire::{ControllerId, Cqe, IoOpcode, QueueId, Sqe, Status};
 
 use super::context::Context;
 use super::gate::Gate;
@@ -86,17 +86,20 @@ impl QueueState {
     #[cold]
     pub(super) fn record_error(&self, command: &Sqe, completion: &mut Cqe, stats: &Stats) {
         let status = completion.status().code();
+        // Any busy host asks for slots, and does without them.
+        if IoOpcode(command.opcode()) == IoOpcode::ADVERTISE
+            && !self.id.is_admin()
+            && status != Status::INVALID_OPCODE
+        {
+            return;
+        }
         // A queue that has not authenticated may be anybody's. Conflicts would crowd out all else.
         if self.phase != Phase::Unauthenticated && status != Status::RESERVATION_CONFLICT {
             completion.set_logged();
             self.errors.record(command, completion);
         }
-        // A miscompare is an answer, as is a refusal of write slots. A fused command's partner has the
-        // failure's cause.
-        let is_answer = matches!(
-            status,
-            Status::COMPARE_FAILURE | Status::INTERRUPTED | Status::FAILED_FUSED
-        );
+        // A miscompare is an answer, and a fused command's partner has the failure's cause.
+        let is_answer = matches!(status, Status::COMPARE_FAILURE | Status::FAILED_FUSED);
         stats.errors.add((!self.id.is_admin() && !is_answer).into());
     }
 

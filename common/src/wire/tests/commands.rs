@@ -367,10 +367,10 @@ fn descriptors_have_their_standard_bytes() {
         (
             Sgl::Packed {
                 index: 3,
-                page: 0,
+                page: 7,
                 length,
             },
-            plain(3, 0xF1),
+            bytes(&[(0, &[3]), (4, &[7]), (8, &[9, 10, 11]), (15, &[0xF1])]),
         ),
     ] {
         assert_eq!(sgl.encode(), bytes);

@@ -19,6 +19,8 @@ use crate::transport::Resources;
 /// Larger writes gain little from saving a round trip.
 const SLOT_SIZE: u32 = 128 << 10;
 const MAX_SLOTS: u32 = 8;
+/// For a host that only packs. They have a page for each command of farblock's default queue.
+const MAX_PACKED_SLOTS: u32 = 4;
 const INTERNAL_ERROR: Status = Status::INTERNAL_ERROR.permanent();
 
 /// The memory for a window, and the access to it.
@@ -36,12 +38,21 @@ enum Layout {
 
 impl WindowSpec {
     /// Leases write slots from the thread's pool.
-    pub(super) fn write_slots(resources: &Resources, poller: Key) -> Result<Self, Status> {
+    pub(super) fn write_slots(
+        resources: &Resources,
+        poller: Key,
+        negotiated: Extensions,
+    ) -> Result<Self, Status> {
         // Slots stay leased while they are idle, so they never take the pool's last half.
         let pool = &resources.pool;
         let spare = pool.free().saturating_sub(pool.size() / 2);
         let size = SLOT_SIZE.min(resources.max_transfer);
-        let count = u32::try_from(spare / size as usize).map_or(MAX_SLOTS, |n| n.min(MAX_SLOTS));
+        let max = if negotiated.contains(Extensions::WRITE_SLOTS) {
+            MAX_SLOTS
+        } else {
+            MAX_PACKED_SLOTS
+        };
+        let count = u32::try_from(spare / size as usize).map_or(max, |n| n.min(max));
         let lease = (count > 0).then(|| pool.take(count as usize * size as usize));
         let memory = Span::from(lease.flatten().ok_or(Status::INTERRUPTED)?);
         // A host may name a slot without filling it, and must not get another host's data that way.

@@ -380,7 +380,9 @@ impl RdmaTransport for Rdma {
         }
         ready!(self.withdraw(resources, region))?;
         let spec = |resources: &Resources| match region {
-            extensions::Region::WriteSlots => WindowSpec::write_slots(resources, self.poller),
+            extensions::Region::WriteSlots => {
+                WindowSpec::write_slots(resources, self.poller, self.extensions)
+            }
             extensions::Region::Volume => {
                 WindowSpec::volume(self.mapping.as_ref(), self.extensions)
             }
