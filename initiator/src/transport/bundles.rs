@@ -61,3 +61,30 @@ impl Bundler {
         self.pending.clear();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use farblock_common::memory::Region;
+    use farblock_common::platform::rdma::{LocalKey, QpId};
+
+    use super::*;
+
+    #[test]
+    fn a_buffer_is_not_reused_until_its_send_has_completed() {
+        let span = Region::anonymous(Bundler::MEMORY)
+            .unwrap()
+            .span(0..Bundler::MEMORY);
+        let key = LocalKey(0);
+        let (mut bundler, stats) = (Bundler::new(Sge { span, key }), Stats::default());
+        let mut sends = SendQueue::<()>::new(QpId(0.into()), 1);
+        let mut sends_for_two_commands = |completed| {
+            sends.retire(completed);
+            let before = sends.pushed();
+            (0..2).for_each(|_| bundler.push(Sqe::default(), &mut sends, &stats));
+            bundler.flush(&mut sends, &stats);
+            sends.pushed() - before
+        };
+        assert_eq!([0; BUFFERS].map(&mut sends_for_two_commands), [1; BUFFERS]);
+        assert_eq!([0, 1, 1].map(sends_for_two_commands), [2, 1, 2]);
+    }
+}
