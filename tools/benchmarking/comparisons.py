@@ -222,6 +222,7 @@ def over_rdma(options: Options) -> dict[str, Comparison]:
             4,
         ),
         "one-sided": extension("One-sided reads, RDMA", target("--one-sided read"), jobs.LONE_READ),
+        "packed": extension("Packed writes and completion bundles, RDMA", target(), jobs.SMALL_WRITES),
         "slots": extension(
             "Write slots, RDMA", target("--backend uring"), jobs.LONE_LARGE_WRITE, int(in_lab())
         ),

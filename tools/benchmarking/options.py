@@ -15,7 +15,7 @@ BUILD = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "build")
 NEED_SPDK = ("target-disk", "target", "target-tls", "initiator")
 OVER_TCP = ("mount", "cache", "ceiling", "disk", "threads", *NEED_SPDK, "tls", "footprint")
 ATTACH = ("attach-loop", "attach-nvme")
-OVER_RDMA = ("rdma-target", "rdma-stack", "rdma-mount", "one-sided", "slots", *ATTACH)
+OVER_RDMA = ("rdma-target", "rdma-stack", "rdma-mount", "one-sided", "packed", "slots", *ATTACH)
 NEED_ROOT = ("pool", "snapshot", "limits")
 ON_A_NODE = (*NEED_ROOT, "copy", "ceph")
 ON_THE_LATEST = ("fuse-uring", "ktls", "attach-zero-copy")
@@ -49,10 +49,11 @@ JSON and a chart. Without a name, every comparison runs, which takes about an ho
   rdma-stack    farblock bench on our target, against Linux's host on nvmet
   rdma-mount    fio through our mount, against nbdfuse and nbdkit
   one-sided     one-sided reads, against --no-extensions
+  packed        packed writes and completion bundles, against --no-extensions
   slots         write slots, against --no-extensions
   attach-loop   fio on farblock attach, against a loop device on our mount
   attach-nvme   the same against Linux's host, on our target
-  rdma          these seven; without --address they run in tools/lab
+  rdma          these eight; without --address they run in tools/lab
 
   fuse-uring    our mount by io_uring, against our mount by /dev/fuse; unless this
                 kernel has that switched on, it runs in tools/lab on the latest
