@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use farblock_common::platform::Fd;
 use farblock_common::platform::rdma::{Access, Atomic, QpEvent, RecvWr, SendOp, SendWr};
-use farblock_common::wire::{ConnectData, IDENTIFY_SIZE, RemoteAddr};
+use farblock_common::wire::{ConnectData, IDENTIFY_SIZE, RemoteAddr, Sgl, Sqe};
+use zerocopy::FromBytes;
 
 use super::poll_group::key_of;
 use super::{Link, Phase};
@@ -70,7 +71,14 @@ impl World {
         let payload = || memory.map(|span| span.to_vec()).unwrap_or_default();
         match *work {
             SendOp::Send { head, .. } => {
-                let body = self.on_the_wire(name, payload());
+                // Any other body is a bundle's commands, which no checksum covers.
+                let has_data = Sqe::read_from_bytes(head.as_bytes())
+                    .is_ok_and(|command| matches!(command.sgl(), Ok(Sgl::InCapsule { .. })));
+                let body = if has_data {
+                    self.on_the_wire(name, payload())
+                } else {
+                    payload()
+                };
                 Packet::Send([head.as_bytes(), &body].concat())
             }
             SendOp::SendAndInvalidate { .. } => panic!("our initiator asks for no invalidation"),
