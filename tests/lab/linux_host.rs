@@ -43,6 +43,11 @@ fn every_command_works_over_tcp_with_digests() {
     every_command_works(Tcp, "uring", "--hdr-digest --data-digest");
 }
 
+#[test]
+fn nvme_cli_works_under_load_over_tcp() {
+    nvme_cli_works_under_load(Tcp);
+}
+
 fn nvme_cli_works_under_load(transport: Transport) {
     let (sandbox, mut log) = (Sandbox::new(), KernelLog::watch());
     let target = sandbox.serve(transport, "disk.img --size 4M");
@@ -139,11 +144,6 @@ mod long {
             }
             log.assert_quiet(&["clamping down"]);
         }
-    }
-
-    #[test]
-    fn nvme_cli_works_under_load_over_tcp() {
-        nvme_cli_works_under_load(Tcp);
     }
 
     #[test]

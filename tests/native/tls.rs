@@ -326,7 +326,7 @@ fn the_discovery_log_says_which_volumes_need_tls() {
     for entry in entries {
         let expected = match &*entry.subsystem.to_string() {
             VOLUME | SECOND => (TransportRequirements::SECURE_CHANNEL_REQUIRED, 2),
-            _ => (TransportRequirements::SECURE_CHANNEL_NOT_REQUIRED, 0),
+            _ => (TransportRequirements::empty(), 0),
         };
         assert_eq!((entry.requirements, entry.transport_specific[0]), expected);
     }

@@ -125,7 +125,8 @@ impl DiscoveryEntry {
             } else {
                 SubsystemType::NVM
             },
-            requirements: TransportRequirements::SECURE_CHANNEL_NOT_REQUIRED,
+            // libnvme 1.3 takes "not required" for an offer of TLS, and then fails for lack of a key.
+            requirements: TransportRequirements::empty(),
             port_id: port_id.into(),
             controller: ControllerId::DYNAMIC.0.into(),
             admin_queue_size: ADMIN_QUEUE_SIZE.into(),
