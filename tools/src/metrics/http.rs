@@ -159,15 +159,26 @@ mod tests {
     #[test]
     fn silent_clients_make_room_for_a_scrape_and_time_out() {
         let address = start();
-        let [mut oldest, .., mut newest] = [(); MAX_CONNECTIONS].map(|()| connect(address));
+        // A busy kernel may finish handshakes out of order, so which clients are ended is not certain.
+        let clients = [(); MAX_CONNECTIONS + 8].map(|()| connect(address));
         assert!(fetch(address, "GET /metrics").ends_with("up 1\n"));
-        assert_eq!(oldest.read(&mut [0]).unwrap(), 0);
-        // The scrape has not waited for the time-out.
-        newest.set_nonblocking(true).unwrap();
-        let still_open = newest.read(&mut [0]).unwrap_err();
-        assert_eq!(still_open.kind(), io::ErrorKind::WouldBlock);
-        newest.set_nonblocking(false).unwrap();
-        io::read_to_string(newest).unwrap();
+        let is_open = |client: &&TcpStream| {
+            client.set_nonblocking(true).unwrap();
+            (client.peek(&mut [0])).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        };
+        let open = loop {
+            let open: Vec<_> = clients.iter().filter(is_open).collect();
+            if open.len() <= MAX_CONNECTIONS {
+                break open;
+            }
+            thread::yield_now();
+        };
+        // Only the surplus has gone, and without waiting for the time-out.
+        assert!(open.len() >= MAX_CONNECTIONS - 1, "{} are open", open.len());
+        for client in open {
+            client.set_nonblocking(false).unwrap();
+            io::read_to_string(client).unwrap();
+        }
     }
 
     #[test]
