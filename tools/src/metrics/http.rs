@@ -173,12 +173,17 @@ mod tests {
             }
             thread::yield_now();
         };
-        // Only the surplus has gone, and without waiting for the time-out.
-        assert!(open.len() >= MAX_CONNECTIONS - 1, "{} are open", open.len());
-        for client in open {
-            client.set_nonblocking(false).unwrap();
-            io::read_to_string(client).unwrap();
-        }
+        let blocking = |client: &&TcpStream| client.set_nonblocking(false).unwrap();
+        let mut newest_first = open.into_iter().rev().inspect(blocking);
+        let silent = newest_first.next().unwrap();
+        // The others have not timed out, though the scrape may have ended one more.
+        let is_served = |client: &&TcpStream| {
+            let mut client = *client;
+            client.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").is_ok()
+                && io::read_to_string(client).is_ok_and(|it| it.ends_with("up 1\n"))
+        };
+        assert!(newest_first.filter(is_served).count() >= MAX_CONNECTIONS - 2);
+        io::read_to_string(silent).unwrap();
     }
 
     #[test]
